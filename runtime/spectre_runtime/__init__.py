@@ -1,0 +1,1 @@
+"""Speculative serving on SGLang with another server as the drafter."""

@@ -1,0 +1,76 @@
+"""The status and control routes of a running target, from outside."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import httpx
+import msgspec
+
+from spectre_runtime.control.tuning import Tuning
+from spectre_runtime.errors import SpectreError, UsageError
+from spectre_runtime.telemetry.measurements import Costs
+from spectre_runtime.telemetry.snapshot import Snapshot
+
+STATUS_ROUTE = "/spectre/status"
+SETTINGS_ROUTE = "/spectre/settings"
+COSTS_ROUTE = "/spectre/costs"
+
+Reply = TypeVar("Reply")
+
+
+class UnreachableError(SpectreError):
+    """Nothing answered. The server may be starting, or gone."""
+
+
+def auth_headers(api_key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {api_key}"} if api_key else {}
+
+
+class Client:
+    def __init__(self, url: str, api_key: str | None = None, timeout_s: float = 10.0) -> None:
+        self.url = url.rstrip("/")
+        self.api_key = api_key
+        # A proxy from the environment must not come between us and our own servers.
+        self._http = httpx.Client(headers=auth_headers(api_key), timeout=timeout_s, trust_env=False)
+
+    def status(self) -> Snapshot:
+        return self._call("GET", STATUS_ROUTE, Snapshot)
+
+    def tuning(self) -> Tuning:
+        return self._call("GET", SETTINGS_ROUTE, Tuning)
+
+    def set(self, changes: Mapping[str, object]) -> Tuning:
+        return self._call("POST", SETTINGS_ROUTE, Tuning, dict(changes))
+
+    def costs(self) -> Costs:
+        return self._call("GET", COSTS_ROUTE, Costs)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _call(self, method: str, route: str, shape: type[Reply], body: object = None) -> Reply:
+        try:
+            response = self._http.request(method, self.url + route, json=body)
+        except (httpx.UnsupportedProtocol, httpx.InvalidURL):
+            raise UsageError(f"{self.url!r} is not a URL. Write it as http://HOST:PORT.") from None
+        except httpx.HTTPError as error:
+            raise UnreachableError(
+                f"No answer from {self.url} ({error}). Check the URL, or run `spectre up`."
+            ) from None
+        if response.status_code in (401, 403):
+            raise UsageError(f"{self.url} refused the API key. Pass the right one with --api-key.")
+        if response.status_code == 503:
+            raise UnreachableError(f"The scheduler at {self.url} is silent. See `spectre logs`.")
+        try:
+            if response.status_code == 400:
+                raise UsageError(msgspec.json.decode(response.content, type=_Refusal).error)
+            return msgspec.json.decode(response.content, type=shape)
+        except msgspec.DecodeError:
+            raise SpectreError(
+                f"{self.url} is not a spectre target (HTTP {response.status_code} for {route}). "
+                "Give the target's URL, without a path."
+            ) from None
+
+
+class _Refusal(msgspec.Struct):
+    error: str

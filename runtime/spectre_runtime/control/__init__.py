@@ -1,0 +1,1 @@
+"""Decisions about rounds: no I/O, no tensors."""

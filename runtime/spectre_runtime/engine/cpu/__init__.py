@@ -1,0 +1,1 @@
+"""SGLang on processors, with torch's own kernels."""

@@ -1,0 +1,1 @@
+"""Drafting inside an ordinary SGLang server."""

@@ -1,0 +1,1 @@
+"""The target as an SGLang speculative worker."""

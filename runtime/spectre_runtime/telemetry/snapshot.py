@@ -1,0 +1,157 @@
+"""One typed picture of a deployment. It feeds status, metrics, the monitor and recordings.
+
+Scripts and recordings depend on these names: add fields with defaults, and rename none. A value
+that is not known yet is None, never zero. No field may hold prompt text.
+"""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from spectre_runtime.control.tuning import ROUND_KINDS, Compression, Mode, RoundKind
+
+SCHEMA = 1
+RECENT_ROUNDS = 128
+RECENT_EVENTS = 64
+RATE_WINDOW_S = 10.0
+
+State = Literal["starting", "ready", "degraded", "stopping"]
+BreakerState = Literal["closed", "open", "half_open"]
+
+
+class Event(Struct, frozen=True):
+    time: float  # Unix time
+    kind: str  # breaker, link, resync, restart or settings
+    text: str
+
+
+class Round(Struct, frozen=True, array_like=True):
+    number: int  # counts every round since the start
+    time: float
+    kind: RoundKind
+    gamma: int
+    batch: int
+    tokens: int
+
+
+class Target(Struct, kw_only=True):
+    model: str
+    url: str | None = None
+    pid: int | None = None
+    running: int | None = None
+    queued: int | None = None
+    kv_tokens: int | None = None  # held by requests; the prefix cache does not count
+    kv_capacity: int | None = None
+    tokens_per_s: float | None = None  # over the last RATE_WINDOW_S
+    ttft_ms: float | None = None  # smoothed, from arrival at the scheduler
+    tpot_ms: float | None = None  # smoothed
+
+
+class NativeLoad(Struct, kw_only=True):
+    running: int | None = None
+    queued: int | None = None
+    tokens_per_s: float | None = None
+    kv_tokens: int | None = None
+    time_share: float | None = None  # of the last RATE_WINDOW_S, 0 to 1
+
+
+class Drafter(Struct, kw_only=True):
+    model: str | None = None
+    url: str | None = None
+    pid: int | None = None
+    endpoint: str
+    connected: bool = False  # the handshake is done and it still answers
+    refusal: str | None = None  # why it turned the handshake down
+    shares_device: bool = False
+    breaker: BreakerState = "closed"
+    misses: int = 0  # in a row
+    retry_in_rounds: int | None = None
+    requests: int = 0  # of this target's, assigned to it
+    compressed_requests: int = 0
+    link_ms: float | None = None
+    prefill_ms_per_token: float | None = None
+    draft_kv_tokens: int | None = None
+    kv_capacity: int | None = None
+    draft_time_share: float | None = None  # of the last RATE_WINDOW_S, 0 to 1
+    bad_frames: int | None = None  # that it dropped, from any peer
+    native: NativeLoad = field(default_factory=NativeLoad)
+
+
+class Speculation(Struct, kw_only=True):
+    mode: Mode
+    last_round: RoundKind | None = None
+    gamma: int  # the width in use, which `auto` chooses itself
+    fixed_gamma: int | None = None  # the `gamma` setting, which the other modes use
+    max_gamma: int | None = None
+    widths: list[int] = []  # the values that `gamma` may take, and 1
+    compression: Compression = "auto"
+    compression_ratio: float | None = None
+    branches: bool | None = None
+    reason: str | None = None  # for the last round's plan, in a few words
+    limit: str | None = None  # what holds speed back now, in a few words
+    t_draft_ms: float | None = None
+    t_target_ms: float | None = None
+    accept_length: float | None = None
+    rollback_ratio: float | None = None
+    r_star: float | None = None
+    speedup: float | None = None  # estimated, of recent rounds over plain ones
+    acceptance_by_position: list[float | None] = []  # of drafts offered there, first draft first
+    branch_hit_rate: float | None = None  # share of rollbacks that found a branch ready
+
+
+class Seconds(Struct, kw_only=True):
+    """Where the time went. Differences between two snapshots give means for any stretch."""
+
+    verify: float = 0.0  # the target's passes in rounds of every kind
+    wait: float = 0.0  # the target waiting for drafts
+    prefill: float = 0.0
+    draft: float = 0.0  # the drafters' steps for this target
+    draft_prefill: float = 0.0
+
+
+class Totals(Struct, kw_only=True):
+    rounds: dict[RoundKind, int] = field(default_factory=lambda: dict.fromkeys(ROUND_KINDS, 0))
+    mode_switches: int = 0  # rounds of another kind than the round before
+    tokens: int = 0  # that clients received
+    drafted: int = 0  # drafts verified
+    accepted: int = 0
+    stale_replies: int = 0
+    missed_replies: int = 0
+    bad_frames: int = 0
+    resyncs: int = 0
+    refusals: int = 0  # requests that an overloaded drafter turned away
+    breaker_trips: int = 0
+    requests: int = 0
+    request_rounds: int = 0  # the sum of every round's batch size
+    drafted_request_rounds: int = 0  # those with drafts, so L = 1 + accepted / this
+    rollbacks: int = 0
+    branch_hits: int = 0
+    draft_steps: int = 0
+    prefill_tokens: int = 0
+    plain_requests: dict[str, int] = {}  # that cannot speculate, by reason
+    seconds: Seconds = field(default_factory=Seconds)
+
+
+class Device(Struct, kw_only=True):
+    kind: Literal["gpu", "cpu"]
+    name: str
+    roles: list[str] = []  # target, drafter
+    load: float | None = None  # 0 to 1
+    memory_used: int | None = None  # bytes
+    memory_total: int | None = None
+    power_w: float | None = None
+
+
+class Snapshot(Struct, kw_only=True):
+    schema: int = SCHEMA
+    state: State
+    time: float
+    started: float | None = None
+    setup_key: str | None = None  # equal for the same models, hardware and settings
+    target: Target
+    drafters: list[Drafter] = []
+    speculation: Speculation
+    totals: Totals = field(default_factory=Totals)
+    recent_rounds: list[Round] = []  # oldest first
+    events: list[Event] = []  # oldest first
+    devices: list[Device] = []

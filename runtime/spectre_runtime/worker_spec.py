@@ -1,0 +1,65 @@
+"""What a worker is told at start, beside its SGLang arguments.
+
+A worker is `python -m spectre_runtime.engine.server <SGLang arguments>`. Its spec and its secrets
+travel in the environment, which other users cannot read, unlike a command line.
+"""
+
+import os
+from functools import cache
+from typing import Literal
+
+import msgspec
+
+from spectre_runtime.control.tuning import Tuning
+from spectre_runtime.telemetry.measurements import Costs
+
+WORKER_MODULE = "spectre_runtime.engine.server"
+SPEC_VARIABLE = "SPECTRE_WORKER_SPEC"
+API_KEY_VARIABLE = "SPECTRE_WORKER_API_KEY"
+LINK_SECRET_VARIABLE = "SPECTRE_WORKER_LINK_SECRET"
+
+# A worker that knows why it cannot run logs one line that starts with this, then exits.
+FATAL_PREFIX = "spectre: fatal: "
+
+CpuKernel = Literal["auto", "fp16", "bf16", "stock"]
+
+
+class PlainSpec(msgspec.Struct, frozen=True, kw_only=True, tag="plain"):
+    """A server that neither speculates nor drafts: the baseline. Every worker has these fields."""
+
+    model: str  # the name shown to people, not the local path
+    device: Literal["cpu", "cuda"]
+    run_dir: str  # private to the user and to this deployment
+    cpu_kernel: CpuKernel = "auto"
+
+
+class TargetSpec(PlainSpec, frozen=True, kw_only=True, tag="target"):
+    tokenizer_fingerprint: str
+    draft_endpoints: tuple[str, ...]
+    tuning: Tuning = Tuning()
+    max_gamma: int = 8
+    breaker_misses: int = 3  # C_max
+    breaker_rounds: int = 32  # H
+    costs: Costs | None = None  # from an earlier start; measured afresh when absent
+
+
+class DrafterSpec(PlainSpec, frozen=True, kw_only=True, tag="drafter"):
+    tokenizer_fingerprint: str
+    listen: str
+    url: str  # of its own API
+    native_every: int = 10  # K
+    draft_kv_share: float = 0.5  # of the KV pool, the most that drafts may hold
+
+
+WorkerSpec = PlainSpec | TargetSpec | DrafterSpec
+
+
+def encode_spec(spec: WorkerSpec) -> str:
+    return msgspec.json.encode(spec).decode()
+
+
+@cache
+def current_spec() -> WorkerSpec | None:
+    """This process's spec, or None in an SGLang process that spectre did not start."""
+    text = os.environ.get(SPEC_VARIABLE)
+    return msgspec.json.decode(text, type=WorkerSpec) if text else None
