@@ -1,0 +1,204 @@
+"""A snapshot as Prometheus families: base units, `_total` counters, unknown values left out."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import get_args
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from spectre_runtime.control.tuning import MODES, ROUND_KINDS
+from spectre_runtime.telemetry.snapshot import (
+    BreakerState,
+    Device,
+    Drafter,
+    Snapshot,
+    Speculation,
+    State,
+    Target,
+    Totals,
+)
+
+Labels = Mapping[str, str]
+Row = tuple[Labels, float | None]
+
+
+class SnapshotCollector(Collector):
+    def __init__(self, latest: Callable[[], Snapshot | None]) -> None:
+        self._latest = latest
+
+    def describe(self) -> Iterable[Metric]:
+        # Without this, registering would take a snapshot before the server has one.
+        return []
+
+    def collect(self) -> Iterator[Metric]:
+        snapshot = self._latest()
+        yield _gauge("up", "1 while the scheduler reports its status", snapshot is not None)
+        if snapshot is not None:
+            yield from (family for family in _families(snapshot) if family.samples)
+
+
+def _families(snapshot: Snapshot) -> Iterator[Metric]:
+    yield _choice("state", "The deployment's state", "state", get_args(State), snapshot.state)
+    yield _gauge("start_time_seconds", "When the target started, as Unix time", snapshot.started)
+    yield from _target(snapshot.target)
+    yield from _speculation(snapshot.speculation)
+    yield from _totals(snapshot.totals)
+    yield from _drafters(snapshot.drafters)
+    yield from _devices(snapshot.devices)
+
+
+def _target(target: Target) -> Iterator[Metric]:
+    yield _gauges("target_info", "The target's model", [({"model": target.model}, 1)])
+    for name, meaning, value in (
+        ("running_requests", "Requests in the batch", target.running),
+        ("queued_requests", "Requests waiting for the batch", target.queued),
+        ("kv_tokens", "KV tokens held by requests", target.kv_tokens),
+        ("kv_capacity_tokens", "Size of the KV pool", target.kv_capacity),
+        ("tokens_per_second", "Recent output rate", target.tokens_per_s),
+        ("time_to_first_token_seconds", "Smoothed time to first token", _seconds(target.ttft_ms)),
+        ("time_per_token_seconds", "Smoothed time per later token", _seconds(target.tpot_ms)),
+    ):
+        yield _gauge(f"target_{name}", meaning, value)
+
+
+def _speculation(now: Speculation) -> Iterator[Metric]:
+    yield _choice("mode", "The mode setting", "mode", MODES, now.mode)
+    yield _choice("last_round", "The kind of the last round", "kind", ROUND_KINDS, now.last_round)
+    for name, meaning, value in (
+        ("gamma", "Tokens verified for each request in a round", now.gamma),
+        ("draft_step_seconds", "T_D, one draft step", _seconds(now.t_draft_ms)),
+        ("verify_step_seconds", "T_T, one verification", _seconds(now.t_target_ms)),
+        ("accept_length_tokens", "L, tokens gained from a valid draft", now.accept_length),
+        ("rollback_ratio", "r, the smoothed share of the batch rolled back", now.rollback_ratio),
+        ("critical_rollback_ratio", "r*, where parallel and ordinary rounds tie", now.r_star),
+        ("speedup_ratio", "Estimated speed over plain decoding", now.speedup),
+        ("branch_hit_ratio", "Share of rollbacks that found a branch ready", now.branch_hit_rate),
+    ):
+        yield _gauge(name, meaning, value)
+    yield _gauges(
+        "acceptance_ratio",
+        "Share of drafts accepted, by position from 1",
+        [({"position": str(n)}, share) for n, share in enumerate(now.acceptance_by_position, 1)],
+    )
+
+
+def _totals(totals: Totals) -> Iterator[Metric]:
+    for name, meaning, value in (
+        ("tokens", "Tokens that clients received", totals.tokens),
+        ("prefill_tokens", "Prompt tokens that the target read", totals.prefill_tokens),
+        ("drafted_tokens", "Drafts verified", totals.drafted),
+        ("accepted_tokens", "Drafts accepted", totals.accepted),
+        ("requests", "Requests served", totals.requests),
+        ("request_rounds", "The sum of every round's batch size", totals.request_rounds),
+        ("drafted_request_rounds", "Request rounds with drafts", totals.drafted_request_rounds),
+        ("mode_switches", "Rounds of another kind than the one before", totals.mode_switches),
+        ("rollbacks", "Requests rolled back", totals.rollbacks),
+        ("branch_hits", "Rollbacks that found a branch ready", totals.branch_hits),
+        ("draft_steps", "Draft steps run for this target", totals.draft_steps),
+        ("stale_replies", "Replies dropped as out of date", totals.stale_replies),
+        ("missed_replies", "Replies that missed their deadline", totals.missed_replies),
+        ("bad_frames", "Frames that the target dropped as malformed", totals.bad_frames),
+        ("resyncs", "Contexts sent again in full", totals.resyncs),
+        ("refusals", "Requests that an overloaded drafter turned away", totals.refusals),
+        ("breaker_trips", "Times that a circuit breaker opened", totals.breaker_trips),
+    ):
+        yield _counters(name, meaning, [({}, value)])
+    yield _counters(
+        "rounds", "Rounds by kind", [({"kind": kind}, n) for kind, n in totals.rounds.items()]
+    )
+    yield _counters(
+        "plain_requests",
+        "Requests that cannot speculate, by reason",
+        [({"reason": reason}, n) for reason, n in totals.plain_requests.items()],
+    )
+    seconds = totals.seconds
+    yield _counters(
+        "phase_seconds",
+        "Time spent in each phase of the work",
+        [({"phase": phase}, getattr(seconds, phase)) for phase in seconds.__struct_fields__],
+    )
+
+
+def _drafters(drafters: Sequence[Drafter]) -> Iterator[Metric]:
+    # Numbered rather than named by endpoint, which changes at every start.
+    numbered = [({"drafter": str(n)}, drafter) for n, drafter in enumerate(drafters, 1)]
+
+    def each(name: str, meaning: str, read: Callable[[Drafter], float | None]) -> Metric:
+        return _gauges(f"drafter_{name}", meaning, [(at, read(d)) for at, d in numbered])
+
+    yield _gauges(
+        "drafter_info",
+        "A drafter's model",
+        [(at | {"model": d.model or ""}, 1) for at, d in numbered],
+    )
+    yield _gauges(
+        "drafter_breaker_state",
+        "1 for the circuit breaker's state",
+        [
+            (at | {"state": state}, d.breaker == state)
+            for at, d in numbered
+            for state in get_args(BreakerState)
+        ],
+    )
+    yield each("connected", "1 while it answers", lambda d: d.connected)
+    yield each("consecutive_misses", "Replies missed in a row", lambda d: d.misses)
+    yield each("retry_in_rounds", "Rounds until the breaker retries", lambda d: d.retry_in_rounds)
+    yield each("assigned_requests", "This target's requests on it", lambda d: d.requests)
+    yield each("compressed_requests", "Those with a cut prompt", lambda d: d.compressed_requests)
+    yield each("link_latency_seconds", "Latency of the link", lambda d: _seconds(d.link_ms))
+    yield each("draft_kv_tokens", "KV tokens held for drafts", lambda d: d.draft_kv_tokens)
+    yield each("kv_capacity_tokens", "Size of its KV pool", lambda d: d.kv_capacity)
+    yield each("draft_time_ratio", "Share of time spent drafting", lambda d: d.draft_time_share)
+    yield each("native_time_ratio", "Share of time on its own users", lambda d: d.native.time_share)
+    yield each("native_kv_tokens", "KV tokens of its own users", lambda d: d.native.kv_tokens)
+    yield each("native_running_requests", "Its own requests running", lambda d: d.native.running)
+    yield each("native_queued_requests", "Its own requests waiting", lambda d: d.native.queued)
+    yield each("native_tokens_per_second", "Its own output rate", lambda d: d.native.tokens_per_s)
+    yield _counters(
+        "drafter_bad_frames",
+        "Frames that it dropped as malformed, from any peer",
+        [(at, d.bad_frames) for at, d in numbered],
+    )
+
+
+def _devices(devices: Sequence[Device]) -> Iterator[Metric]:
+    labelled = [
+        ({"device": d.name, "kind": d.kind, "roles": ",".join(d.roles)}, d) for d in devices
+    ]
+    for name, meaning, field in (
+        ("load_ratio", "Share of time busy", "load"),
+        ("memory_used_bytes", "Memory in use", "memory_used"),
+        ("memory_capacity_bytes", "Memory in all", "memory_total"),
+        ("power_watts", "Power drawn", "power_w"),
+    ):
+        yield _gauges(f"device_{name}", meaning, [(at, getattr(d, field)) for at, d in labelled])
+
+
+def _seconds(milliseconds: float | None) -> float | None:
+    return None if milliseconds is None else milliseconds / 1000
+
+
+def _choice(
+    name: str, meaning: str, label: str, options: Sequence[str], chosen: str | None
+) -> Metric:
+    rows = [({label: option}, option == chosen) for option in options] if chosen else []
+    return _gauges(name, f"{meaning}: 1 for the current one", rows)
+
+
+def _gauge(name: str, meaning: str, value: float | None) -> Metric:
+    return _gauges(name, meaning, [({}, value)])
+
+
+def _gauges(name: str, meaning: str, rows: Sequence[Row]) -> Metric:
+    return _filled(GaugeMetricFamily(f"spectre_{name}", meaning), "", rows)
+
+
+def _counters(name: str, meaning: str, rows: Sequence[Row]) -> Metric:
+    return _filled(CounterMetricFamily(f"spectre_{name}", meaning), "_total", rows)
+
+
+def _filled(family: Metric, suffix: str, rows: Sequence[Row]) -> Metric:
+    for labels, value in rows:
+        if value is not None:
+            family.add_sample(family.name + suffix, dict(labels), float(value))
+    return family
