@@ -1,0 +1,85 @@
+"""Run folders: one for each deployment on this machine, holding its record, logs and sockets."""
+
+import os
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+import psutil
+
+from spectre_runtime.errors import SpectreError
+from spectre_runtime.telemetry.record import (
+    RECORD_VERSION,
+    DeploymentRecord,
+    WorkerRecord,
+    read_record,
+)
+
+CLAIM_FILE = "supervisor.claim"
+KEPT_ENDED_RUNS = 8
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    record: DeploymentRecord
+
+    @property
+    def front(self) -> WorkerRecord:
+        """The worker that names this run: its target, or a drafter that runs alone."""
+        return self.record.workers[0]
+
+    def supervisor(self) -> psutil.Process | None:
+        """The supervisor, if it still runs.
+
+        It proves itself by holding the claim file open. A process id alone may have been reused,
+        and a start time moves when the clock is set.
+        """
+        claim = str((self.folder / CLAIM_FILE).resolve())
+        try:
+            process = psutil.Process(self.record.supervisor.pid)
+            return process if any(file.path == claim for file in process.open_files()) else None
+        except (psutil.Error, ValueError):
+            return None
+
+
+def runs_folder() -> Path:
+    home = os.environ.get("SPECTRE_HOME")
+    return (Path(home).absolute() if home else platformdirs.user_state_path("spectre")) / "runs"
+
+
+def new_run_folder() -> Path:
+    """Name a folder without making it. Names sort by age."""
+    return runs_folder() / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(2).hex()}"
+
+
+def claim_run_folder(folder: Path) -> BinaryIO:
+    """Make the folder, private to this user. The run is live while the result stays open."""
+    try:
+        folder.mkdir(mode=0o700, parents=True)
+        claim = (folder / CLAIM_FILE).open("wb")
+    except OSError as error:
+        raise SpectreError(
+            f"Cannot create {folder}: {error.strerror}. Set SPECTRE_HOME to a writable folder."
+        ) from None
+    ended = [run for run in all_runs() if run.supervisor() is None]
+    for run in ended[:-KEPT_ENDED_RUNS]:
+        shutil.rmtree(run.folder, ignore_errors=True)
+    return claim
+
+
+def all_runs() -> list[Run]:
+    """Live and ended runs, oldest first."""
+    records = ((folder, read_record(folder)) for folder in sorted(runs_folder().glob("*")))
+    return [
+        Run(folder, record)
+        for folder, record in records
+        if record and record.version == RECORD_VERSION and record.workers
+    ]
+
+
+def live_runs() -> list[Run]:
+    return [run for run in all_runs() if run.supervisor()]

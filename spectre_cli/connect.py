@@ -1,0 +1,92 @@
+"""Finding the deployment that a command acts on."""
+
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import typer
+
+from spectre_runtime.client import Client
+from spectre_runtime.deploy.runs import Run, live_runs
+from spectre_runtime.errors import SpectreError, UsageError
+
+UrlOption = Annotated[
+    str | None,
+    typer.Option(
+        "--url",
+        envvar="SPECTRE_URL",
+        metavar="URL",
+        help="The deployment's URL. Default: the one that runs on this machine.",
+    ),
+]
+ApiKeyOption = Annotated[
+    str | None,
+    typer.Option(
+        "--api-key", envvar="SPECTRE_API_KEY", metavar="KEY", help="The deployment's API key."
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result alone, as JSON.")]
+
+_THIS_MACHINE = {"localhost", "127.0.0.1", "::1", "0.0.0.0", "::"}
+
+
+class NoDeploymentError(SpectreError):
+    """Nothing runs on this machine, and no URL was given."""
+
+
+def connect(url: str | None, api_key: str | None) -> Client:
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise UsageError("The API key holds characters that HTTP cannot carry. Check --api-key.")
+    return Client(base_url(url) if url else local_target().front.url, api_key)
+
+
+def local_target() -> Run:
+    runs = live_runs()
+    targets = [run for run in runs if run.front.role == "target"]
+    if runs and not targets:
+        raise NoDeploymentError(
+            "Only a drafter runs on this machine, and its figures are in its targets' status. "
+            "Pass a target's --url."
+        )
+    return choose_run(targets, None)
+
+
+def choose_run(runs: list[Run], url: str | None) -> Run:
+    """The run that serves `url`, or the only one."""
+    if url:
+        wanted = _place(url)
+        for run in runs:
+            if any(_place(worker.url) == wanted for worker in run.record.workers):
+                return run
+        raise SpectreError(
+            f"No deployment of yours on this machine serves {url}. "
+            f"Run this command where it was started.{_listing(runs)}"
+        )
+    if not runs:
+        raise NoDeploymentError(
+            "No deployment runs on this machine. Start one with `spectre up`, or pass --url."
+        )
+    if len(runs) > 1:
+        raise UsageError(f"Several deployments run here. Choose one with --url:{_listing(runs)}")
+    return runs[0]
+
+
+def base_url(url: str) -> str:
+    """Accept what people paste: `host:port`, or an OpenAI base URL that ends in /v1."""
+    whole = url.strip() if "://" in url else f"http://{url.strip()}"
+    try:
+        parts = urlsplit(whole)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or " " in whole:
+        raise UsageError(f"{url!r} is not a URL. Write it as http://HOST:PORT.")
+    return whole.rstrip("/").removesuffix("/v1")
+
+
+def _place(url: str) -> tuple[str | None, int | None]:
+    parts = urlsplit(base_url(url))
+    return (None if parts.hostname in _THIS_MACHINE else parts.hostname), parts.port
+
+
+def _listing(runs: list[Run]) -> str:
+    return "".join(f"\n  {run.front.url}  {run.front.role}  {run.front.model}" for run in runs)
