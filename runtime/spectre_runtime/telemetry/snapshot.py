@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from spectre_runtime.control.breaker import BreakerState
 from spectre_runtime.control.tuning import ROUND_KINDS, Compression, Mode, RoundKind
 
 SCHEMA = 1
@@ -16,7 +17,6 @@ RECENT_EVENTS = 64
 RATE_WINDOW_S = 10.0
 
 State = Literal["starting", "ready", "degraded", "stopping"]
-BreakerState = Literal["closed", "open", "half_open"]
 
 
 class Event(Struct, frozen=True):

@@ -1,0 +1,79 @@
+"""How likely drafts are to be accepted, from the drafter's confidence and from experience."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+CONFIDENCE_LEVELS = 10
+HOPEFUL_AGREEMENT = 0.75  # assumed of a drafter until it shows otherwise
+
+_FADE_PER_ROUND = 0.99
+_REQUEST_FADE = 0.97
+_REQUEST_PRIOR_TRIALS = 8.0
+_REQUEST_PRIOR_MISSES = 4.0
+
+
+def confidence_level(probability: float) -> int:
+    # Squaring spreads the levels where most drafts are, close to certainty.
+    return min(CONFIDENCE_LEVELS - 1, int(probability * probability * CONFIDENCE_LEVELS))
+
+
+@dataclass(slots=True)
+class TrackRecord:
+    """One request's recent drafts."""
+
+    trials: float = 0.0
+    misses: float = 0.0
+    expected_misses: float = 0.0
+
+
+class Acceptance:
+    def __init__(self, agreement: float | None = None) -> None:
+        self._prior = HOPEFUL_AGREEMENT if agreement is None else agreement
+        self._hits = [0.0] * CONFIDENCE_LEVELS
+        self._trials = [0.0] * CONFIDENCE_LEVELS
+        self.end_round()
+
+    def score(self, record: TrackRecord, confidence: Sequence[int], matched: int) -> None:
+        """Learn from drafts of which the first `matched` were right and any next one wrong."""
+        for position, level in enumerate(confidence[: matched + 1]):
+            hit = position < matched
+            self._trials[level] += 1
+            self._hits[level] += hit
+            record.trials = record.trials * _REQUEST_FADE + 1
+            record.misses = record.misses * _REQUEST_FADE + (not hit)
+            record.expected_misses = record.expected_misses * _REQUEST_FADE + 1 - self.odds[level]
+
+    def end_round(self) -> None:
+        self._hits = [hits * _FADE_PER_ROUND for hits in self._hits]
+        self._trials = [trials * _FADE_PER_ROUND for trials in self._trials]
+        trials = sum(self._trials)
+        self.agreement = (sum(self._hits) + self._prior) / (trials + 1)
+        trust = min(1.0, self.agreement / HOPEFUL_AGREEMENT)
+        self.odds = [
+            (self._hits[level] + 3 * trust * ((level + 0.7) / CONFIDENCE_LEVELS) ** 0.35)
+            / (self._trials[level] + 3)
+            for level in range(CONFIDENCE_LEVELS)
+        ]
+        self.doubt = self._doubt()
+
+    def agreement_of(self, record: TrackRecord) -> float:
+        hits = record.trials - record.misses + _REQUEST_PRIOR_TRIALS * self.agreement
+        return hits / (record.trials + _REQUEST_PRIOR_TRIALS)
+
+    def gains(self, record: TrackRecord, confidence: Sequence[int]) -> list[float]:
+        """For each draft, the chance that it is committed: it and all before it are right."""
+        luck = (record.misses + _REQUEST_PRIOR_MISSES) / (
+            record.expected_misses + _REQUEST_PRIOR_MISSES
+        )
+        gains, reach = [], 1.0
+        for level in confidence:
+            reach *= max(0.0, 1 - (1 - self.odds[level]) * luck)
+            gains.append(reach)
+        return gains
+
+    def _doubt(self) -> float:
+        """Agreement where the drafter errs, over agreement overall. 1: confidence tells nothing."""
+        weights = [trials + 0.1 for trials in self._trials]
+        misses = [weight * (1 - odds) for weight, odds in zip(weights, self.odds, strict=True)]
+        where_wrong = sum(m * odds for m, odds in zip(misses, self.odds, strict=True)) / sum(misses)
+        return min(1.0, where_wrong / (1 - sum(misses) / sum(weights)))

@@ -1,0 +1,127 @@
+"""Mode `auto`: the rounds that give the most tokens a second under measured costs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, zip_longest
+from math import ceil
+
+from spectre_runtime.control.acceptance import HOPEFUL_AGREEMENT
+from spectre_runtime.control.forecast import Conditions, Forecast, forecast, single_round
+from spectre_runtime.control.tuning import RoundKind
+
+# A plan gives way only to one that is clearly better, so that noise does not make it flap.
+_SWITCH_MARGIN = 1.02
+# Forecasts err, and plain rounds cannot lose, so speculation must promise more than a tie.
+_SPECULATION_MARGIN = 1.03
+# Branches must be done before the round is, or they delay the repair of a miss.
+_IDLE_SHARE_FOR_BRANCHES = 0.8
+_BRANCHES_PER_REQUEST = 11
+_MOST_BRANCHES = 64
+# Of a round's time, what probing a poor drafter may take.
+_PROBE_BUDGET = 0.01
+
+
+@dataclass(frozen=True)
+class Plan:
+    kind: RoundKind
+    width: int
+    reason: str
+    branches: int = 0
+    probe_every: int = 0  # plain rounds between two checks of the drafter's guesses
+    expected: Forecast | None = None  # set by the planner alone
+
+
+class Planner:
+    def __init__(self, widths: Sequence[int]) -> None:
+        self._widths = [width for width in widths if width > 1]
+        self._current: tuple[RoundKind, int] = ("plain", 1)
+
+    def plan(self, conditions: Conditions, branch_hit_rate: float | None) -> Plan:
+        """`branch_hit_rate` is None when the drafter has no time for branches."""
+        expected = self._best(conditions, branch_hit_rate)
+        self._current = (expected.kind, expected.width)
+        if expected.kind == "plain":
+            return self._plain(conditions, expected)
+        if expected.kind == "serial":
+            reason = "models share a device" if conditions.shared_device else "drafts are quick"
+            return Plan("serial", expected.width, reason, expected=expected)
+        reason = (
+            "repairs pay" if expected.kind == "ordinary" else "waiting costs more than it gains"
+        )
+        branches = 0 if branch_hit_rate is None else _spare_branches(conditions, expected)
+        return Plan(expected.kind, expected.width, reason, branches, expected=expected)
+
+    def _best(self, conditions: Conditions, branch_hit_rate: float | None) -> Forecast:
+        def with_branches(kind: RoundKind, width: int) -> Forecast:
+            bare = forecast(conditions, kind, width)
+            if kind == "serial" or not branch_hit_rate:
+                return bare
+            per_request = _spare_branches(conditions, bare) / conditions.speculating
+            return forecast(conditions, kind, width, branch_hit_rate * min(1.0, per_request / 2))
+
+        def merit(option: Forecast) -> float:
+            rate = option.rate * (_SPECULATION_MARGIN if option.kind == "plain" else 1)
+            return rate * (_SWITCH_MARGIN if (option.kind, option.width) == self._current else 1)
+
+        kinds: tuple[RoundKind, ...] = (
+            ("serial",) if conditions.shared_device else ("ordinary", "parallel", "serial")
+        )
+        options = [with_branches(kind, width) for kind in kinds for width in self._widths]
+        return max([forecast(conditions, "plain", 1), *options], key=merit)
+
+    def _plain(self, conditions: Conditions, expected: Forecast) -> Plan:
+        hopeful = replace(conditions, agreement=max(conditions.agreement, HOPEFUL_AGREEMENT))
+        if self._best(hopeful, None).kind != "plain":
+            step = conditions.draft_step(1) * (1 if conditions.shared_device else 0.25)
+            every = max(2, ceil(step / (_PROBE_BUDGET * expected.verify)))
+            return Plan("plain", 1, "drafter rarely agrees", probe_every=every, expected=expected)
+        instant = replace(hopeful, draft_step=lambda _: 0.0, link=0.0)
+        if self._best(instant, None).kind != "plain":
+            # Its timings, too, are only renewed by asking it for something.
+            return Plan("plain", 1, "drafter is the bottleneck", probe_every=64, expected=expected)
+        return Plan("plain", 1, "batch too large to speculate", expected=expected)
+
+
+def _spare_branches(conditions: Conditions, expected: Forecast) -> int:
+    longest_step = (_IDLE_SHARE_FOR_BRANCHES * expected.verify - conditions.link) / expected.width
+    branches = min(_MOST_BRANCHES, _BRANCHES_PER_REQUEST * conditions.speculating)
+    while branches and conditions.draft_step(conditions.speculating + branches) > longest_step:
+        branches = branches * 3 // 4
+    return branches
+
+
+def repair_pays(conditions: Conditions, width: int, rolled_back: int) -> bool:
+    """Whether this round does better by waiting for its rolled-back requests."""
+    repair = conditions.link + (width - 1) * conditions.draft_step(rolled_back)
+    waiting = single_round(conditions, "ordinary", width, conditions.speculating, repair)
+    going = single_round(conditions, "parallel", width, conditions.speculating - rolled_back, 0.0)
+    return waiting.rate > going.rate
+
+
+def drafts_to_verify(
+    conditions: Conditions, gains: Sequence[Sequence[float]], widths: Sequence[int], wait: float
+) -> list[int]:
+    """How many of each request's drafts are worth their place in the pass.
+
+    `gains` holds each draft's chance of being committed, which falls along a request's chain.
+    """
+    batch = conditions.batch
+
+    def rate(accepted: float, verified: int) -> float:
+        return (batch + accepted) / (conditions.verify(verified) + wait)
+
+    if not conditions.pass_sizes:
+        totals = [0.0, *accumulate(map(sum, zip_longest(*gains, fillvalue=0.0)))]
+        width = max(widths, key=lambda w: rate(totals[min(w, len(totals)) - 1], batch * w))
+        return [min(len(chain), width - 1) for chain in gains]
+
+    ranked = sorted(
+        ((gain, row) for row, chain in enumerate(gains) for gain in chain), reverse=True
+    )
+    totals = [0.0, *accumulate(gain for gain, _ in ranked)]
+    counts = [size - batch for size in conditions.pass_sizes if 0 < size - batch < len(ranked)]
+    count = max([0, *counts, len(ranked)], key=lambda n: rate(totals[n], batch + n))
+    chosen = [0] * len(gains)
+    for _, row in ranked[:count]:
+        chosen[row] += 1
+    return chosen

@@ -1,0 +1,199 @@
+"""The drafter's end of the link, for any number of targets. It does no I/O of its own."""
+
+from collections.abc import Callable
+from itertools import chain, islice, zip_longest
+
+from spectre_runtime.protocol import wire
+from spectre_runtime.protocol.messages import (
+    Drafts,
+    Hello,
+    Identity,
+    Load,
+    Refusal,
+    Release,
+    Stage,
+    Sync,
+    ToTarget,
+    Welcome,
+    Work,
+)
+from spectre_runtime.protocol.model import DraftModel, Feed
+from spectre_runtime.protocol.peer import CATCH_UP, Peer
+from spectre_runtime.protocol.stream import Line
+
+MAX_TARGETS = 64
+TARGET_EXPIRY_S = 30.0
+# A long prompt is read when nothing else is to do, and at least this often.
+_PREFILL_EVERY = 32
+
+Task = tuple[Peer, int, Line, int]  # for which target and request, and the guesses it misses
+
+
+class DrafterEnd:
+    def __init__(
+        self, model: DraftModel, identity: Identity, tokenizer: str, load: Callable[[], Load]
+    ) -> None:
+        self._model = model
+        self._identity = identity
+        self._tokenizer = tokenizer
+        self._load = load
+        self._steps_since_prefill = 0
+        self.peers: dict[bytes, Peer] = {}
+        self.outbox: list[tuple[bytes, ToTarget]] = []
+        self.bad_frames = 0
+        self.admitting = True  # false while native requests are short of memory
+
+    def receive(self, sender: bytes, data: bytes, now: float) -> None:
+        try:
+            message = wire.decode_for_drafter(data)
+        except wire.BadFrameError as error:
+            self.bad_frames += 1
+            if isinstance(error, wire.VersionError):
+                self.outbox.append((sender, Refusal(str(error))))
+            return
+        peer = self.peers.get(sender)
+        if peer:
+            peer.heard = now
+        match message:
+            case Hello():
+                self._greet(sender, message, now)
+            case Sync() if peer is None:
+                # Its next heartbeat is the handshake. Until then it need not wait for us.
+                lost = [update.request for update in message.updates]
+                self.outbox.append(
+                    (sender, Drafts(message.round, Stage.DONE, [], lost, [], Work()))
+                )
+            case Sync() if peer and message.round > peer.round:
+                identity = self._identity
+                peer.apply(message, identity.context, identity.quick_prefill, self._room(peer))
+            case Release() if peer:
+                for request in message.requests:
+                    peer.drop(request)
+
+    def expire(self, now: float) -> None:
+        for sender, peer in list(self.peers.items()):
+            if now - peer.heard > TARGET_EXPIRY_S:
+                for request in list(peer.streams):
+                    peer.drop(request)
+                del self.peers[sender]
+
+    def collect_replies(self) -> None:
+        for sender, peer in self.peers.items():
+            if reply := peer.reply():
+                self.outbox.append((sender, reply))
+
+    def step(self, most_steps: int, may_branch: bool) -> int:
+        """Do the most urgent work. Returns the steps taken: none when there is no work."""
+        tasks = self._fair_tasks(may_branch)
+        overdue = self._steps_since_prefill >= _PREFILL_EVERY
+        if (not tasks or overdue) and self._read_long_prompt():
+            self._steps_since_prefill = 0
+            return 1
+        if not tasks:
+            return 0
+        steps = min(most_steps, self._model.longest_burst, *(missing for *_, missing in tasks))
+        if tasks := [task for task in tasks if self._reserve(task, steps)]:
+            self._draft([task for task in tasks if task[1] in task[0].streams], steps)
+        self._steps_since_prefill += steps
+        return steps
+
+    def shed(self) -> bool:
+        """Free memory: every branch if there is one, else the longest request. False if empty."""
+        streams = [(peer, *entry) for peer in self.peers.values() for entry in peer.streams.items()]
+        if any(stream.branches for *_, stream in streams):
+            for *_, stream in streams:
+                stream.drop_branches()
+        elif streams:
+            peer, request, _ = max(streams, key=lambda entry: entry[2].main.cache.length)
+            peer.refuse(request)
+        return bool(streams)
+
+    def forget_requests(self) -> None:
+        """Targets learn of it at their next Sync, and send the whole context again."""
+        for peer in self.peers.values():
+            for request in list(peer.streams):
+                peer.drop(request)
+
+    def _greet(self, sender: bytes, hello: Hello, now: float) -> None:
+        if hello.tokenizer != self._tokenizer:
+            reason = (
+                f"{self._identity.model} has another tokenizer; use a drafter of the same family"
+            )
+            self.outbox.append((sender, Refusal(reason)))
+            return
+        if sender not in self.peers:
+            if len(self.peers) >= MAX_TARGETS:
+                reason = f"it already serves {MAX_TARGETS} targets; start another drafter"
+                self.outbox.append((sender, Refusal(reason)))
+                return
+            self.peers[sender] = Peer(self._model, hello.vocabulary, now)
+        peer = self.peers[sender]
+        if hello.round >= peer.round:
+            for request in peer.streams.keys() - set(hello.requests):
+                peer.drop(request)
+        self.outbox.append((sender, Welcome(self._identity, self._load())))
+
+    def _room(self, peer: Peer) -> int:
+        """Tokens of new context that fit, within this target's equal share of the cap."""
+        if not self.admitting:
+            return 0
+        rivals = sum(1 for other in self.peers.values() if other.streams and other is not peer)
+        return self._model.kv_cap // (1 + rivals) - peer.tokens
+
+    def _fair_tasks(self, may_branch: bool) -> list[Task]:
+        """Each target's most urgent lines, taken from the targets in turn."""
+        queues = [
+            [(peer, *entry) for entry in peer.next_lines(may_branch)]
+            for peer in self.peers.values()
+        ]
+        in_turn = filter(None, chain.from_iterable(zip_longest(*queues)))
+        return list(islice(in_turn, self._model.most_sequences))
+
+    def _reserve(self, task: Task, steps: int) -> bool:
+        peer, request, line, _ = task
+        stream = peer.streams.get(request)
+        if stream is None:
+            return False
+        if self._model.reserve(line.cache, line.cache.length + line.backlog + steps - 1):
+            return True
+        if line is stream.main:
+            peer.refuse(request)
+        else:
+            line.goal = 0
+        return False
+
+    def _draft(self, tasks: list[Task], steps: int) -> None:
+        if not tasks:
+            return
+        feeds = [Feed(line.cache, line.unfed(line.backlog)) for _, _, line, _ in tasks]
+        guesses, seconds = self._model.run(feeds, steps)
+        for (_, _, line, _), new in zip(tasks, guesses, strict=True):
+            line.guesses += new
+        prefilled = sum(len(feed.tokens) for feed in feeds if len(feed.tokens) > CATCH_UP)
+        for peer in {task[0] for task in tasks}:
+            if prefilled:
+                peer.work.prefill_tokens += prefilled
+                peer.work.prefill_seconds += seconds
+            else:
+                for _ in range(steps):
+                    peer.timed_step(len(tasks), seconds / steps)
+
+    def _read_long_prompt(self) -> bool:
+        waiting = ((sender, peer, peer.background()) for sender, peer in self.peers.items())
+        sender, peer, entry = next((w for w in waiting if w[2]), (b"", None, None))
+        if peer is None or entry is None:
+            return False
+        self.peers[sender] = self.peers.pop(sender)  # to the back of the queue
+        request, stream = entry
+        line = stream.main
+        tokens = line.unfed(min(self._model.prefill_chunk, line.backlog - 1))
+        if not self._model.reserve(line.cache, line.cache.length + len(tokens)):
+            peer.refuse(request)
+            return True
+        if tokens:
+            _, seconds = self._model.run([Feed(line.cache, tokens)], 1)
+            peer.work.prefill_tokens += len(tokens)
+            peer.work.prefill_seconds += seconds
+        if line.backlog <= CATCH_UP:
+            peer.caught_up(stream)
+        return True

@@ -1,0 +1,47 @@
+"""What the drafter's end needs from a model and its KV memory."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+
+class Guess(NamedTuple):
+    """The model's likeliest next tokens, best first."""
+
+    tokens: Sequence[int]
+    probabilities: Sequence[float]
+
+
+class Cache(Protocol):
+    """One sequence's KV."""
+
+    length: int
+
+
+class Feed(NamedTuple):
+    cache: Any
+    tokens: list[int]
+
+
+class DraftModel(Protocol):
+    vocabulary: int
+    most_sequences: int  # in one step
+    longest_burst: int  # steps worth running without a look at the link
+    prefill_chunk: int
+    kv_cap: int  # tokens
+
+    def open(self) -> Cache | None: ...
+
+    def fork(self, parent: Any, length: int) -> Cache | None:
+        """A sequence that borrows up to `length` tokens. It is closed or promoted first."""
+
+    def promote(self, branch: Any, parent: Any) -> None:
+        """Close `parent`, and let `branch` own what it borrowed."""
+
+    def truncate(self, cache: Any, length: int) -> None: ...
+
+    def close(self, cache: Any) -> None: ...
+
+    def reserve(self, cache: Any, length: int) -> bool: ...
+
+    def run(self, feeds: Sequence[Feed], steps: int) -> tuple[list[list[Guess]], float]:
+        """Feed the tokens, then each best guess. Returns `steps` guesses a feed, and seconds."""

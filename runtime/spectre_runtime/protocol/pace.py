@@ -1,0 +1,44 @@
+"""How quick one drafter has been, and so how long it is fair to wait for it."""
+
+from collections.abc import Mapping
+
+from spectre_runtime.control.average import Average
+from spectre_runtime.control.costs import DraftCosts
+from spectre_runtime.protocol.messages import Work
+
+LONGEST_WAIT_S = 5.0
+_FIRST_WAIT_S = 2.0
+_SLACK_S = 0.05
+_PATIENCE = 3
+
+
+class Pace:
+    def __init__(self, step_seconds: Mapping[int, float]) -> None:
+        self.costs = DraftCosts(step_seconds)
+        self.link = Average(16)  # seconds that a wait takes beyond the steps it waits for
+        self.prefill = Average(1024)  # seconds for each token
+        self.branch_hit_rate = Average(64)
+        self._jitter = Average(16)
+
+    def learn(self, work: Work) -> None:
+        for sequences, seconds in work.steps:
+            self.costs.observe(sequences, seconds)
+        if work.prefill_tokens:
+            self.prefill.add(work.prefill_seconds / work.prefill_tokens, work.prefill_tokens)
+
+    def waited(self, seconds: float, work: Work) -> None:
+        overhead = max(0.0, seconds - work.prefill_seconds - sum(s for _, s in work.steps))
+        self._jitter.add(abs(overhead - self.link.get(overhead)))
+        self.link.add(overhead)
+
+    def did_not_wait(self) -> None:
+        """Only waits measure the link, so a bad figure fades until one is tried again."""
+        if self.link.value:
+            self.link.value *= 0.995
+
+    def allowance(self, steps: int, sequences: int, prefill_tokens: int, queue: float) -> float:
+        if not self.costs.points or (prefill_tokens and self.prefill.value is None):
+            return _FIRST_WAIT_S
+        work = steps * self.costs.step(sequences) + prefill_tokens * self.prefill.get(0.0)
+        delay = self.link.get(0.0) + 4 * self._jitter.get(0.0) + 2 * queue
+        return min(LONGEST_WAIT_S, _PATIENCE * work + delay + _SLACK_S)

@@ -1,0 +1,64 @@
+"""A request as the target's end sees it: its committed tokens, and the drafts that follow them."""
+
+from collections.abc import Sequence
+
+from spectre_runtime.control.acceptance import TrackRecord
+from spectre_runtime.protocol.messages import Chain
+
+
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    for position, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return position
+    return min(len(first), len(second))
+
+
+class Request:
+    def __init__(self, number: int, tokens: list[int], prompt: int, limit: int) -> None:
+        self.id = number
+        self.tokens = tokens
+        self.prompt = prompt
+        self.limit = limit  # the length at which it finishes
+        self.record = TrackRecord()
+        self.chains: list[Chain] = []  # each continues `tokens`
+        self.diverged = False  # from everything that the drafter sent for this round
+        self.sent = 0  # committed tokens that the drafter has been told of
+        self.hidden = range(0)  # positions compressed out of the drafter's context
+        self.warm = False  # the drafter has read the prompt
+        self.rest_until = 0  # the round before which it is not offered to a drafter again
+
+    @property
+    def drafts(self) -> Chain:
+        return self.chains[0] if self.chains else _NO_DRAFTS
+
+    @property
+    def room(self) -> int:
+        """The most drafts that could still be committed."""
+        return max(0, self.limit - len(self.tokens) - 1)
+
+    def commit(self, tokens: list[int]) -> None:
+        self.tokens += tokens
+        self._follow(self.chains, tokens)
+
+    def offer(self, chains: list[Chain]) -> None:
+        """Take chains that continue the tokens sent, of which there may be more by now."""
+        self.warm = True
+        self._follow(chains, self.tokens[self.sent :])
+
+    def forget_drafter(self) -> None:
+        self.sent, self.hidden, self.warm, self.chains = 0, range(0), False, []
+
+    def _follow(self, chains: list[Chain], tokens: list[int]) -> None:
+        taken = len(tokens)
+        agreeing = [
+            chain for chain in chains if chain.tokens[:taken] == tokens[: len(chain.tokens)]
+        ]
+        self.diverged = bool(chains) and not agreeing
+        self.chains = [
+            Chain(chain.tokens[taken:], chain.confidence[taken:]) if taken else chain
+            for chain in agreeing
+            if len(chain.tokens) > taken
+        ]
+
+
+_NO_DRAFTS = Chain([], [])

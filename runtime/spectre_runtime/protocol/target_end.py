@@ -1,0 +1,236 @@
+"""The target's end of the link to one drafter. Messages and a time go in, messages come out."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from spectre_runtime.control.breaker import Breaker
+from spectre_runtime.protocol import wire
+from spectre_runtime.protocol.messages import (
+    MAX_CHAIN,
+    MAX_REQUESTS,
+    Drafts,
+    Hello,
+    Identity,
+    Load,
+    Order,
+    Refusal,
+    Release,
+    Stage,
+    Sync,
+    ToDrafter,
+    Update,
+    Welcome,
+    Work,
+)
+from spectre_runtime.protocol.pace import Pace
+from spectre_runtime.protocol.request import Request
+
+HEARTBEAT_S = 0.5
+SILENT_HEARTBEATS = 5  # unanswered, after which a drafter counts as gone
+_TOKENS_PER_SYNC = 1 << 20  # keeps a Sync within a frame
+
+Mishap = Literal["stale_replies", "missed_replies", "bad_frames", "resyncs", "refusals"]
+
+
+class Observer(Protocol):
+    def count(self, mishap: Mishap, times: int = 1) -> None: ...
+    def worked(self, work: Work) -> None: ...
+    def event(self, kind: str, text: str) -> None: ...
+
+
+@dataclass
+class _Exchange:
+    """The current Sync, and how far its replies have come."""
+
+    order: Order
+    sent: float
+    deadlines: dict[Stage, float]
+    stage: Stage = Stage.WORKING
+    missed: bool = False
+
+
+class TargetEnd:
+    def __init__(
+        self,
+        name: str,
+        tokenizer: str,
+        vocabulary: int,
+        breaker: Breaker,
+        pace: Pace,
+        observer: Observer,
+    ) -> None:
+        self.name = name
+        self.breaker = breaker
+        self.pace = pace
+        self.drafter: Identity | None = None
+        self.load: Load | None = None
+        self.refusal: str | None = None
+        self.requests: dict[int, Request] = {}
+        self.outbox: list[ToDrafter] = []
+        self.turned_away: list[Request] = []  # for the caller to collect
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._observer = observer
+        self._round = 0
+        self._exchange: _Exchange | None = None
+        self._released: list[int] = []
+        self._next_heartbeat = 0.0
+        self._unanswered_heartbeats = 0
+
+    @property
+    def connected(self) -> bool:
+        return self.drafter is not None and self._unanswered_heartbeats <= SILENT_HEARTBEATS
+
+    @property
+    def usable(self) -> bool:
+        return self.connected and self.breaker.state == "closed"
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.requests) + len(self._released) < MAX_REQUESTS
+
+    @property
+    def busy(self) -> bool:
+        """It still has time to answer the last Sync, and a new one would make that reply stale."""
+        return self.deadline_for(Stage.READY) is not None
+
+    def deadline_for(self, stage: Stage) -> float | None:
+        """Until when `stage` may be waited for. None if it has come, or will not."""
+        exchange = self._exchange
+        if exchange is None or exchange.missed or exchange.stage >= stage:
+            return None
+        return exchange.deadlines[stage]
+
+    def adopt(self, request: Request) -> None:
+        self.requests[request.id] = request
+
+    def release(self, request: Request) -> None:
+        if self.requests.pop(request.id, None) and request.sent:
+            self._released.append(request.id)
+        request.forget_drafter()
+
+    def sync(self, wanted: Iterable[tuple[Request, int]], order: Order, now: float) -> None:
+        """Report what these requests committed, and how many drafts each may verify next."""
+        assert self.drafter is not None and self.load is not None
+        updates, room, backlog = [], _TOKENS_PER_SYNC, 0
+        for request, verify in wanted:
+            if len(request.tokens) - request.sent - len(request.hidden) > room:
+                continue
+            update = _update(request, verify)
+            updates.append(update)
+            room -= len(update.tokens)
+            if not request.warm or len(update.tokens) > MAX_CHAIN:
+                backlog = self.drafter.quick_prefill
+        depth = max((update.verify for update in updates), default=0)
+        sequences = max(1, len(self.requests))
+        queue = self.load.longest_step
+        done = self.pace.allowance(depth + order.ahead, sequences + order.branches, backlog, queue)
+        ready = self.pace.allowance(depth, sequences, backlog, queue) if order.wait else done
+        self._round += 1
+        self._exchange = _Exchange(order, now, {Stage.READY: now + ready, Stage.DONE: now + done})
+        self._flush_releases()
+        self.outbox.append(Sync(self._round, updates, order))
+
+    def receive(self, data: bytes, now: float) -> None:
+        try:
+            message = wire.decode_for_target(data)
+        except wire.BadFrameError as error:
+            self._observer.count("bad_frames")
+            if isinstance(error, wire.VersionError):
+                self._refused(str(error))
+            return
+        match message:
+            case Welcome():
+                self._welcomed(message)
+            case Refusal():
+                self._refused(message.reason)
+            case Drafts():
+                self._drafted(message, now)
+
+    def expire(self, stage: Stage, now: float) -> None:
+        """Call once everything received has been handed in."""
+        deadline = self.deadline_for(stage)
+        if self._exchange and deadline is not None and now >= deadline:
+            self._exchange.missed = True
+            self._observer.count("missed_replies")
+            self.breaker.missed()
+
+    def tick(self, now: float, idle: bool) -> None:
+        self.expire(Stage.READY, now)
+        self._flush_releases()
+        if now >= self._next_heartbeat:
+            if idle and self._unanswered_heartbeats == 0:
+                self.breaker.allow_probe()  # no rounds pass that could count H down
+            self._next_heartbeat = now + HEARTBEAT_S
+            self._unanswered_heartbeats += 1
+            if self.drafter is not None and not self.connected:
+                self.breaker.trip()
+            held = [request.id for request in self.requests.values() if request.sent]
+            self.outbox.append(Hello(self._tokenizer, self._vocabulary, self._round, held))
+        if self.breaker.state == "half_open" and self.drafter is not None and not self.busy:
+            self.sync([], Order(), now)
+
+    def _flush_releases(self) -> None:
+        if self._released:
+            self.outbox.append(Release(self._released))
+            self._released = []
+
+    def _welcomed(self, welcome: Welcome) -> None:
+        if self.drafter is None or self.drafter.instance != welcome.drafter.instance:
+            self._observer.event("link", f"{self.name} connected: {welcome.drafter.model}")
+            self._resync(list(self.requests))
+            self.breaker.allow_probe()
+        self.drafter, self.load, self.refusal = welcome.drafter, welcome.load, None
+        self._unanswered_heartbeats = 0
+
+    def _refused(self, reason: str) -> None:
+        if reason != self.refusal:
+            self._observer.event("link", f"{self.name} refused this target: {reason}")
+        self.drafter, self.refusal, self._exchange = None, reason, None
+
+    def _drafted(self, reply: Drafts, now: float) -> None:
+        exchange = self._exchange
+        if exchange and exchange.order.branches and reply.work.rollbacks:
+            share = min(1.0, reply.work.branch_hits / reply.work.rollbacks)
+            self.pace.branch_hit_rate.add(share, reply.work.rollbacks)
+        self.pace.learn(reply.work)
+        self._observer.worked(reply.work)
+        if exchange is None or reply.round != self._round:
+            self._observer.count("stale_replies")
+            return
+        if exchange.stage == Stage.WORKING and not exchange.missed:
+            self.breaker.replied()
+            if exchange.order.wait:
+                self.pace.waited(now - exchange.sent, reply.work)
+        exchange.stage = max(exchange.stage, reply.stage)
+        self._resync(reply.unknown)
+        for request in filter(None, map(self.requests.get, set(reply.refused))):
+            self._observer.count("refusals")
+            self.turned_away.append(request)
+        for draft in reply.drafts:
+            owner = self.requests.get(draft.request)
+            if owner is None or not owner.sent or draft.base != owner.sent - len(owner.hidden):
+                continue
+            if any(max(chain.tokens, default=0) >= self._vocabulary for chain in draft.chains):
+                self._observer.count("bad_frames")
+                continue
+            owner.offer(draft.chains)
+
+    def _resync(self, numbers: list[int]) -> None:
+        lost = [r for r in map(self.requests.get, set(numbers)) if r is not None and r.sent]
+        for request in lost:
+            request.forget_drafter()
+        if lost:
+            self._observer.count("resyncs", len(lost))
+            self._observer.event("resync", f"{self.name} lost {len(lost)} requests; sending again")
+
+
+def _update(request: Request, verify: int) -> Update:
+    tokens, hidden = request.tokens, request.hidden
+    if request.sent:
+        base, delta = request.sent - len(hidden), tokens[request.sent :]
+    else:
+        base, delta = 0, tokens[: hidden.start] + tokens[hidden.stop :]
+    request.sent = len(tokens)
+    return Update(request.id, base, delta, verify)

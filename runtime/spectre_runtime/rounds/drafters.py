@@ -1,0 +1,127 @@
+"""A target's drafters: which one serves each request, and the traffic with all of them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from spectre_runtime.control.breaker import BreakerState
+from spectre_runtime.control.compression import hidden_span
+from spectre_runtime.control.tuning import Tuning
+from spectre_runtime.protocol import wire
+from spectre_runtime.protocol.messages import MAX_CHAIN, Device, Stage
+from spectre_runtime.protocol.request import Request
+from spectre_runtime.protocol.target_end import TargetEnd
+from spectre_runtime.rounds.tally import Tally
+
+# Rounds that a request sits out after a drafter had no room for it.
+_REST_ROUNDS = 32
+
+
+class Link(Protocol):
+    """Frames to and from drafters, which are known by their index."""
+
+    def now(self) -> float: ...
+
+    def send(self, drafter: int, frame: bytes) -> None: ...
+
+    def receive(self, timeout: float) -> list[tuple[int, bytes]]:
+        """What has arrived, waiting up to `timeout` seconds if that is nothing."""
+
+
+class Drafters:
+    def __init__(self, ends: Sequence[TargetEnd], link: Link, device: Device, tally: Tally) -> None:
+        self.ends = ends
+        self.link = link
+        self._device = device
+        self._tally = tally
+        self._homes: dict[int, TargetEnd] = {}
+        self._breakers: list[BreakerState] = ["closed"] * len(ends)
+
+    def shares_device(self, end: TargetEnd) -> bool:
+        return end.drafter is not None and self._device.overlaps(end.drafter.device)
+
+    def assign(
+        self, requests: Iterable[Request], tuning: Tuning, critical: bool
+    ) -> dict[TargetEnd, list[Request]]:
+        """Group the requests that can be drafted for now. Each keeps its drafter while it can."""
+        usable = {end: _capacity(end) for end in self.ends if end.usable}
+        groups: dict[TargetEnd, list[Request]] = {}
+        for request in requests:
+            end = self._homes.get(request.id)
+            if end is None or end not in usable:
+                end = self._rehome(request, usable)
+                if end is None:
+                    continue
+            length = len(request.tokens)
+            if not request.sent or length - len(request.hidden) > usable[end]:
+                request.forget_drafter()
+                hidden = hidden_span(tuning, request.prompt, length, usable[end], critical)
+                if hidden is None:
+                    self._rest(request)
+                    continue
+                request.hidden = hidden
+            groups.setdefault(end, []).append(request)
+        return groups
+
+    def release(self, request: Request) -> None:
+        if end := self._homes.pop(request.id, None):
+            end.release(request)
+
+    def exchange(self, idle: bool = False) -> None:
+        """Take in what has arrived, keep the heartbeats going, and send what is due."""
+        self._receive(0.0)
+        now = self.link.now()
+        for end in self.ends:
+            end.tick(now, idle)
+        self.flush()
+
+    def flush(self) -> None:
+        for index, end in enumerate(self.ends):
+            for message in end.outbox:
+                self.link.send(index, wire.encode(message))
+            end.outbox.clear()
+            if end.breaker.state != self._breakers[index]:
+                self._tally.breaker_moved(end.name, self._breakers[index], end.breaker.state)
+                self._breakers[index] = end.breaker.state
+
+    def wait(self, ends: Iterable[TargetEnd], stage: Stage) -> float:
+        """Until each has reached `stage` or its deadline. Returns the seconds that took."""
+        ends = list(ends)
+        started = now = self.link.now()
+        while deadlines := [d for end in ends if (d := end.deadline_for(stage)) is not None]:
+            self._receive(max(0.0, min(deadlines) - now))
+            now = self.link.now()
+            for end in ends:
+                end.expire(stage, now)
+        return now - started
+
+    def _receive(self, timeout: float) -> None:
+        for index, frame in self.link.receive(timeout):
+            end = self.ends[index]
+            end.receive(frame, self.link.now())
+            while end.turned_away:
+                self._rest(end.turned_away.pop())
+
+    def _rest(self, request: Request) -> None:
+        self.release(request)
+        request.rest_until = self._tally.round_number + _REST_ROUNDS
+
+    def _rehome(self, request: Request, usable: Iterable[TargetEnd]) -> TargetEnd | None:
+        if request.rest_until > self._tally.round_number:
+            return None
+        end = min((end for end in usable if end.has_room), key=_burden, default=None)
+        if end is not None:
+            self.release(request)
+            self._homes[request.id] = end
+            end.adopt(request)
+        return end
+
+
+def _capacity(end: TargetEnd) -> int:
+    return end.drafter.context - MAX_CHAIN // 2 if end.drafter else 0
+
+
+def _burden(end: TargetEnd) -> float:
+    load = end.load
+    assert load is not None
+    others = max(0, load.draft_requests - len(end.requests))
+    return len(end.requests) + others + load.native_running + load.native_queued

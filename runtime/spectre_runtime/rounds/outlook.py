@@ -1,0 +1,134 @@
+"""What the target knows of costs and acceptance, and the plan that follows for each mode."""
+
+from collections.abc import Sequence
+
+from spectre_runtime.control.acceptance import Acceptance
+from spectre_runtime.control.costs import VerifyCosts
+from spectre_runtime.control.forecast import Conditions
+from spectre_runtime.control.planner import Plan, Planner
+from spectre_runtime.control.tuning import Tuning
+from spectre_runtime.protocol.request import Request
+from spectre_runtime.protocol.target_end import TargetEnd
+from spectre_runtime.rounds.drafters import Drafters
+from spectre_runtime.rounds.tally import Tally
+from spectre_runtime.telemetry.measurements import Costs
+
+_REPLAN_ROUNDS = 4
+_HOPED_BRANCH_HIT_RATE = 0.4
+
+
+class Outlook:
+    conditions: Conditions  # behind the planner's latest plan
+
+    def __init__(
+        self, widths: Sequence[int], ragged: bool, costs: Costs, drafters: Drafters, tally: Tally
+    ) -> None:
+        """`ragged`: each request in a pass may have its own width, so padding costs nothing."""
+        self.widths = widths
+        self.acceptance = Acceptance(costs.agreement)
+        self._ragged = ragged
+        self._calibration = costs.verify_ms
+        self._costs = VerifyCosts({size: ms / 1e3 for size, ms in costs.verify_ms.items()})
+        self._drafters = drafters
+        self._tally = tally
+        self._planner = Planner(widths)
+        self._planned: tuple[object, Plan] | None = None
+
+    def plan(
+        self,
+        tuning: Tuning,
+        requests: Sequence[Request],
+        batch: int,
+        context: int,
+        speculating: int,
+    ) -> Plan:
+        usable = [end for end in self._drafters.ends if end.usable]
+        if tuning.mode == "off":
+            return Plan("plain", 1, "speculation is off")
+        if not usable:
+            return Plan("plain", 1, "no drafter is answering")
+        if not requests:
+            return Plan("plain", 1, "requests cannot speculate")
+        if tuning.mode == "hybrid":
+            return Plan("parallel", tuning.gamma, "parallel while r ≤ r*")
+        if tuning.mode != "auto":
+            return Plan(tuning.mode, tuning.gamma, f"mode is {tuning.mode}")
+        epoch = self._tally.round_number // _REPLAN_ROUNDS
+        occasion = (tuning, batch, speculating, len(usable), epoch)
+        if self._planned is None or self._planned[0] != occasion:
+            self.conditions = self._conditions(usable, requests, batch, context, speculating)
+            hit_rate = _branch_hit_rate(usable) if tuning.branches else None
+            self._planned = occasion, self._planner.plan(self.conditions, hit_rate)
+        return self._planned[1]
+
+    def width_for(self, tokens: int) -> int:
+        return next(width for width in self.widths if width >= tokens)
+
+    def floor(self, plan: Plan) -> float:
+        """What the last drafts must promise for one more step to earn its time."""
+        if plan.expected is None:
+            return 0.0
+        conditions = self.conditions
+        forgone = plan.expected.rate * conditions.draft_step(conditions.speculating)
+        return forgone / max(conditions.agreement, 0.1)
+
+    def drafter_is_critical(self, plan: Plan) -> bool:
+        """Whether γ·T_D > T_T: drafting takes longer than the round that could hide it."""
+        draft, target = self._tally.t_draft.value, self._tally.t_target.value
+        return draft is not None and target is not None and max(2, plan.width) * draft > target
+
+    def learn(
+        self,
+        width: int,
+        drafted: Sequence[int],
+        gained: Sequence[int],
+        context: int,
+        seconds: float,
+        wait: float,
+    ) -> None:
+        batch = len(gained)
+        verified = batch + sum(drafted) if self._ragged else batch * width
+        self._costs.observe(batch, context, verified, seconds)
+        self.acceptance.end_round()
+        plain = self._costs.at(batch, context)(batch) if width > 1 else seconds
+        self._tally.seconds.add(seconds + wait)
+        self._tally.waits.add(wait)
+        self._tally.plain_seconds.add(plain * sum(gained) / batch)
+
+    def costs(self) -> Costs:
+        """What a later start with the same setup can begin from."""
+        steps = dict(self._drafters.ends[0].pace.costs.points) if self._drafters.ends else {}
+        return Costs(
+            verify_ms=self._calibration,
+            draft_ms={size: seconds * 1e3 for size, seconds in steps.items()},
+            agreement=self.acceptance.agreement if self._tally.totals.drafted else None,
+        )
+
+    def _conditions(
+        self,
+        usable: Sequence[TargetEnd],
+        requests: Sequence[Request],
+        batch: int,
+        context: int,
+        speculating: int,
+    ) -> Conditions:
+        agreement_of = self.acceptance.agreement_of
+        slowest = max(usable, key=lambda end: end.pace.costs.step(1)).pace
+        return Conditions(
+            batch=batch,
+            speculating=speculating,
+            agreement=sum(agreement_of(request.record) for request in requests) / len(requests),
+            verify=self._costs.at(batch, context),
+            draft_step=lambda sequences: slowest.costs.step(-(-sequences // len(usable))),
+            link=max(end.pace.link.get(0.0) for end in usable),
+            shared_device=any(map(self._drafters.shares_device, usable)),
+            pass_sizes=self._costs.curve.sizes if self._ragged else (),
+            doubt=self.acceptance.doubt,
+        )
+
+
+def _branch_hit_rate(usable: Sequence[TargetEnd]) -> float | None:
+    free = [end for end in usable if end.load and end.load.native_time_share < 0.5]
+    if not free:
+        return None
+    return min(end.pace.branch_hit_rate.get(_HOPED_BRANCH_HIT_RATE) for end in free)

@@ -1,0 +1,105 @@
+"""A conductor's state as a snapshot. It only reads, so it may run beside a round."""
+
+from spectre_runtime.control.average import Average
+from spectre_runtime.control.formulas import critical_rollback_ratio
+from spectre_runtime.protocol.target_end import TargetEnd
+from spectre_runtime.rounds.conductor import Conductor
+from spectre_runtime.telemetry.snapshot import Drafter, NativeLoad, Snapshot, Speculation, Target
+from spectre_runtime.worker_spec import TargetSpec
+
+_LONG_WAITS = 0.35  # of a round
+_POOR_AGREEMENT = 0.5
+
+
+def snapshot(conductor: Conductor, spec: TargetSpec, target: Target) -> Snapshot:
+    tally, ends = conductor.tally, conductor.drafters.ends
+    return Snapshot(
+        state="ready" if all(end.usable for end in ends) else "degraded",
+        time=tally.wall_clock(),
+        target=target,
+        drafters=[
+            _drafter(end, endpoint, conductor.drafters.shares_device(end))
+            for end, endpoint in zip(ends, spec.draft_endpoints, strict=True)
+        ],
+        speculation=_speculation(conductor),
+        totals=tally.totals,
+        recent_rounds=list(tally.recent),
+        events=list(tally.events),
+    )
+
+
+def _speculation(conductor: Conductor) -> Speculation:
+    tally, tuning, plan = conductor.tally, conductor.tuning, conductor.plan
+    widths = list(conductor.outlook.widths)
+    gamma = plan.width if tuning.mode == "auto" and plan and plan.width > 1 else tuning.gamma
+    t_draft, t_target = _ms(tally.t_draft), _ms(tally.t_target)
+    length = tally.accept_length.value
+    r_star = None
+    if t_draft and t_target and length:
+        r_star = critical_rollback_ratio(gamma, length, t_draft, t_target)
+    return Speculation(
+        mode=tuning.mode,
+        last_round=tally.recent[-1].kind if tally.recent else None,
+        gamma=gamma,
+        fixed_gamma=tuning.gamma,
+        max_gamma=widths[-1],
+        widths=widths,
+        compression=tuning.compression,
+        compression_ratio=tuning.compression_ratio,
+        branches=tuning.branches,
+        reason=plan.reason if plan else None,
+        limit=_limit(conductor),
+        t_draft_ms=t_draft,
+        t_target_ms=t_target,
+        accept_length=length,
+        rollback_ratio=tally.rollback_ratio.value,
+        r_star=r_star,
+        speedup=tally.plain_seconds.get(0.0) / tally.seconds.value if tally.seconds.value else None,
+        acceptance_by_position=[average.value for average in tally.by_position[: widths[-1] - 1]],
+        branch_hit_rate=tally.branch_hit_rate.value,
+    )
+
+
+def _limit(conductor: Conductor) -> str | None:
+    tally, plan = conductor.tally, conductor.plan
+    if plan is None or plan.kind == "plain":
+        return plan.reason if plan else None
+    if tally.waits.get(0.0) > _LONG_WAITS * tally.seconds.get(0.0):
+        return "drafter is the bottleneck"
+    if conductor.outlook.acceptance.agreement < _POOR_AGREEMENT:
+        return "drafter often disagrees"
+    return "verification is the bottleneck"
+
+
+def _drafter(end: TargetEnd, endpoint: str, shares_device: bool) -> Drafter:
+    requests, identity, load = list(end.requests.values()), end.drafter, end.load
+    drafter = Drafter(
+        model=identity.model if identity else None,
+        url=identity.url if identity else None,
+        endpoint=endpoint,
+        connected=end.connected,
+        refusal=end.refusal,
+        shares_device=shares_device,
+        breaker=end.breaker.state,
+        misses=end.breaker.misses,
+        retry_in_rounds=end.breaker.rounds_left if end.breaker.state == "open" else None,
+        requests=len(requests),
+        compressed_requests=sum(bool(request.hidden) for request in requests),
+        link_ms=_ms(end.pace.link),
+        prefill_ms_per_token=_ms(end.pace.prefill),
+    )
+    if load and end.connected:
+        drafter.draft_kv_tokens, drafter.kv_capacity = load.draft_kv_tokens, load.kv_capacity
+        drafter.draft_time_share, drafter.bad_frames = load.draft_time_share, load.bad_frames
+        drafter.native = NativeLoad(
+            running=load.native_running,
+            queued=load.native_queued,
+            tokens_per_s=load.native_tokens_per_s,
+            kv_tokens=load.native_kv_tokens,
+            time_share=load.native_time_share,
+        )
+    return drafter
+
+
+def _ms(seconds: Average) -> float | None:
+    return None if seconds.value is None else seconds.value * 1e3
