@@ -1,0 +1,161 @@
+"""Runs a workload under several live settings and servers, interleaved."""
+
+import itertools
+import time
+from collections.abc import Callable
+
+from spectre_runtime.client import Client
+from spectre_runtime.errors import UsageError
+from spectre_runtime.measure.answers import TieJudge, compare_answers
+from spectre_runtime.measure.bench_plan import Baseline, BenchPlan, BenchResult
+from spectre_runtime.measure.cells import CellKey, Run, build_cells
+from spectre_runtime.measure.endpoint import Endpoint, find_endpoint
+from spectre_runtime.measure.load import Traffic, warm_up
+from spectre_runtime.measure.progress import Progress
+from spectre_runtime.measure.service import summarize
+from spectre_runtime.measure.variants import Variant, apply_tuning, settings_restored
+from spectre_runtime.telemetry.snapshot import Totals
+
+SETTLE_S = 3.0
+
+
+class Bench:
+    """`result` holds every finished run at any moment, so an interrupt loses only the last."""
+
+    def __init__(self, client: Client, plan: BenchPlan, progress: Progress | None = None) -> None:
+        self._client, self._plan, self._progress = client, plan, progress or Progress()
+        snapshot, base = client.status(), client.tuning()
+        if snapshot.state in ("starting", "stopping"):
+            raise UsageError(f"The deployment is {snapshot.state}. Measure it when it is ready.")
+        self._tunings = {v.label: v.tuning(base, snapshot.speculation) for v in plan.variants}
+        self._off = next((k for k, tuning in self._tunings.items() if tuning.mode == "off"), None)
+        self._target = find_endpoint(client.url, client.api_key)
+        self._judge = TieJudge(self._target, plan.tie_tolerance)
+        self._runs: list[Run] = []
+        self.result = BenchResult(
+            time=time.time(),
+            target=snapshot.target.model,
+            drafters=[drafter.model for drafter in snapshot.drafters],
+            setup_key=snapshot.setup_key,
+            devices=snapshot.devices,
+            dataset=plan.dataset.name,
+            max_tokens=plan.generation.max_tokens,
+            temperature=plan.generation.temperature,
+            ignore_eos=plan.generation.ignore_eos,
+            seed=plan.seed,
+            prices=plan.prices,
+        )
+        if snapshot.state == "degraded":
+            self._note("A drafter was out when the benchmark began.")
+
+    def run(self, on_result: Callable[[BenchResult], None] = lambda result: None) -> BenchResult:
+        with settings_restored(self._client):
+            warm_up(self._target)
+            schedule = self._schedule(self._native_rates())
+            for number, (repeat, contender, key) in enumerate(schedule, 1):
+                native = f", native {key.native_qps:.3g} req/s" if key.native_qps else ""
+                label = f"[{number}/{len(schedule)}] {key.variant}, {key.load.label}{native}"
+                self._progress.begin(label, key.load.requests)
+                run = self._measure(contender, key, self._plan.seed + repeat)
+                self._runs.append(run)
+                try:
+                    self._compare_answers()
+                finally:
+                    self.result.cells = build_cells(self._runs, self._off, self._plan.prices)
+                    on_result(self.result)
+                service = summarize(run.traffic.replies, run.traffic.seconds)
+                self._progress.finish(f"{service.tokens_per_s:.2f} tokens/s")
+        self.result.complete = True
+        on_result(self.result)
+        return self.result
+
+    def _schedule(self, rates: list[float]) -> list[tuple[int, Variant | Baseline, CellKey]]:
+        """Rivals run back to back, and take turns to go first, so drift favours none of them."""
+        plan = self._plan
+        schedule = []
+        for repeat, load, qps in itertools.product(range(plan.repeats), plan.loads, rates):
+            rivals: list[Variant | Baseline] = [*plan.variants]
+            rivals += plan.baselines if qps == rates[0] else []
+            turn = repeat % len(rivals)
+            for rival in rivals[turn:] + rivals[:turn]:
+                key = CellKey(rival.label, load, qps if isinstance(rival, Variant) else 0.0)
+                schedule.append((repeat, rival, key))
+        return schedule
+
+    def _native_rates(self) -> list[float]:
+        native = self._plan.native
+        if native is None:
+            return [0.0]
+        capacity = native.capacity_qps or 0.0
+        if not capacity and any(rate.is_share for rate in native.rates):
+            self._progress.begin("The drafter's own capacity", 1)
+            capacity = native.measure_capacity().requests_per_s
+            self._progress.finish(f"{capacity:.3g} req/s")
+        self.result.native_capacity_qps = capacity or None
+        return [rate.amount * (capacity if rate.is_share else 1) for rate in native.rates]
+
+    def _measure(self, contender: Variant | Baseline, key: CellKey, seed: int) -> Run:
+        if isinstance(contender, Baseline):
+            with contender.serve(key.load) as endpoint:
+                run = Run(key, self._send(endpoint, key, seed, []), [])
+            if not endpoint.is_known_engine:
+                self._note(
+                    f"{key.variant}: its prefix cache, if it has one, could not be bypassed."
+                )
+            if any(r.completed and r.counted_tokens is None for r in run.traffic.replies):
+                self._note(f"{key.variant}: it reports no usage, so chunks were counted as tokens.")
+            return run
+
+        tuning, users = self._tunings[key.variant], self._plan.native
+        apply_tuning(self._client, tuning)
+        # Flushing also waits for the requests that the last run cut off.
+        for server in [self._target, *(users.drafters if users else [])]:
+            if not server.flush_cache():
+                self._note(f"{server.url} was busy before a run, and its cache was not flushed.")
+        native = users.traffic(key.native_qps, seed) if users else []
+        before = self._client.status().totals
+        traffic = self._send(self._target, key, seed, native)
+        received = sum(reply.tokens for reply in traffic.replies)
+        after = self._totals_reaching(before.tokens + received)
+        if after.requests - before.requests > len(traffic.replies):
+            self._note("The target served other clients during a run.")
+        if tuning.mode not in ("off", "auto") and after.accepted == before.accepted:
+            self._note(f"{key.variant}: no draft was accepted in a run. See `spectre status`.")
+        return Run(key, traffic, native, tuning, (before, after))
+
+    def _send(self, endpoint: Endpoint, key: CellKey, seed: int, native: list[Traffic]) -> Traffic:
+        traffic = Traffic(
+            endpoint, self._plan.dataset.prompts, self._plan.generation, key.load, seed
+        )
+        traffic.on_reply = lambda reply: self._progress.advance()
+        traffic.run(beside=native).require_an_answer()
+        return traffic
+
+    def _totals_reaching(self, tokens: int) -> Totals:
+        """A snapshot may be a little older than the last token that a client received."""
+        deadline = time.monotonic() + SETTLE_S
+        while (totals := self._client.status().totals).tokens < tokens:
+            if time.monotonic() > deadline:
+                self._note("The target counted fewer tokens than its clients received.")
+                break
+            time.sleep(0.05)
+        return totals
+
+    def _compare_answers(self) -> None:
+        """Against the first run of `off` under each load. Sampled answers differ by design."""
+        if self._plan.generation.temperature > 0:
+            return
+        references = {r.key.load: r for r in reversed(self._runs) if r.key.variant == self._off}
+        for run in self._runs:
+            reference = references.get(run.key.load)
+            if reference is not None and run is not reference and run.answers is None:
+                run.answers = compare_answers(
+                    self._plan.dataset.prompts,
+                    reference.traffic.replies,
+                    run.traffic.replies,
+                    self._judge if run.settings else None,  # a baseline's ids may mean other tokens
+                )
+
+    def _note(self, note: str) -> None:
+        if note not in self.result.notes:
+            self.result.notes.append(note)

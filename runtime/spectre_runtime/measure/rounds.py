@@ -1,0 +1,70 @@
+"""What the target did between two snapshots."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+
+import msgspec
+
+from spectre_runtime.control.tuning import ROUND_KINDS, RoundKind
+from spectre_runtime.telemetry.snapshot import Totals
+
+Stretch = tuple[Totals, Totals]  # before and after
+
+
+class RoundFigures(msgspec.Struct, frozen=True, kw_only=True):
+    """None stands for a mean over nothing, such as T_D when nothing was drafted."""
+
+    rounds: dict[RoundKind, int]
+    tokens: int
+    drafted: int
+    accepted: int
+    missed_replies: int
+    mean_batch: float | None
+    tokens_per_round: float | None  # for one request
+    t_draft_ms: float | None
+    t_target_ms: float | None
+    wait_ms: float | None  # for drafts, in one round
+    accept_length: float | None
+    rollback_ratio: float | None
+    branch_hit_rate: float | None
+    prefill_ms_per_token: float | None
+    draft_prefill_ms: float | None  # for one request
+
+
+def round_figures(stretches: Sequence[Stretch]) -> RoundFigures:
+    """Means over all the stretches together."""
+
+    def gain(counter: str) -> float:
+        read = attrgetter(counter)
+        return sum(read(after) - read(before) for before, after in stretches)
+
+    rounds = {
+        kind: sum(after.rounds[kind] - before.rounds[kind] for before, after in stretches)
+        for kind in ROUND_KINDS
+    }
+    all_rounds = sum(rounds.values())
+    accepted, drafted = gain("accepted"), gain("drafted")
+    request_rounds, with_drafts = gain("request_rounds"), gain("drafted_request_rounds")
+    return RoundFigures(
+        rounds=rounds,
+        tokens=int(gain("tokens")),
+        drafted=int(drafted),
+        accepted=int(accepted),
+        missed_replies=int(gain("missed_replies")),
+        mean_batch=_mean(request_rounds, all_rounds),
+        tokens_per_round=_mean(request_rounds + accepted, request_rounds),
+        t_draft_ms=_mean(1000 * gain("seconds.draft"), gain("draft_steps")),
+        t_target_ms=_mean(1000 * gain("seconds.verify"), all_rounds),
+        wait_ms=_mean(1000 * gain("seconds.wait"), all_rounds),
+        accept_length=_mean(with_drafts + accepted, with_drafts),
+        rollback_ratio=_mean(gain("rollbacks"), request_rounds) if drafted else None,
+        branch_hit_rate=_mean(gain("branch_hits"), gain("rollbacks")),
+        prefill_ms_per_token=_mean(1000 * gain("seconds.prefill"), gain("prefill_tokens")),
+        draft_prefill_ms=_mean(1000 * gain("seconds.draft_prefill"), gain("requests"))
+        if gain("seconds.draft_prefill")
+        else None,
+    )
+
+
+def _mean(total: float, count: float) -> float | None:
+    return total / count if count > 0 else None

@@ -1,0 +1,66 @@
+"""What clients saw: throughput and latency."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+import msgspec
+
+from spectre_runtime.measure.stream import Reply
+
+
+class Percentiles(msgspec.Struct, frozen=True):
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+
+
+class Service(msgspec.Struct, frozen=True, kw_only=True):
+    seconds: float  # from the first request sent to the last one answered
+    completed: int
+    failed: int
+    unfinished: int  # cut off when the run ended
+    first_error: str | None
+    prompt_tokens: int
+    output_tokens: int
+    tokens_per_s: float
+    requests_per_s: float
+    ttft_ms: Percentiles | None
+    tpot_ms: Percentiles | None  # of each request's mean time for a token after its first
+    latency_ms: Percentiles | None
+
+
+def percentiles(values: Sequence[float]) -> Percentiles | None:
+    if len(values) < 2:
+        return Percentiles(*[values[0]] * 4) if values else None
+    cuts = statistics.quantiles(values, n=100, method="inclusive")
+    return Percentiles(math.fsum(values) / len(values), cuts[49], cuts[89], cuts[98])
+
+
+def summarize(replies: Sequence[Reply], seconds: float) -> Service:
+    served = [reply for reply in replies if reply.error is None]
+    errors = [reply.error for reply in replies if reply.error is not None]
+    ttft, tpot, latency = [], [], []
+    for reply in served:
+        if reply.first_token is not None and reply.last_token is not None:
+            ttft.append(1000 * (reply.first_token - reply.sent))
+            if reply.tokens > 1:
+                tpot.append(1000 * (reply.last_token - reply.first_token) / (reply.tokens - 1))
+        if reply.ended is not None:
+            latency.append(1000 * (reply.ended - reply.sent))
+    output_tokens = sum(reply.tokens for reply in served)
+    return Service(
+        seconds=seconds,
+        completed=len(latency),
+        failed=len(errors),
+        unfinished=len(served) - len(latency),
+        first_error=errors[0] if errors else None,
+        prompt_tokens=sum(reply.prompt_tokens or 0 for reply in served),
+        output_tokens=output_tokens,
+        tokens_per_s=output_tokens / seconds,
+        requests_per_s=len(latency) / seconds,
+        ttft_ms=percentiles(ttft),
+        tpot_ms=percentiles(tpot),
+        latency_ms=percentiles(latency),
+    )

@@ -1,0 +1,76 @@
+"""Options that the measuring commands share, checked before any work starts."""
+
+import math
+import os
+import signal
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+
+from spectre_runtime.errors import UsageError
+
+MAX_LIST_LENGTH = 64
+
+DatasetOption = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        help="Prompts as OpenAI-style JSONL, ShareGPT JSON or plain lines. Default: built-in ones.",
+    ),
+]
+OutputOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Write the JSON result here, again after each measurement."),
+]
+
+Number = TypeVar("Number", int, float)
+
+
+def split_list(option: str, text: str) -> list[str]:
+    items = [item.strip() for item in text.split(",") if item.strip()]
+    if not 1 <= len(items) <= MAX_LIST_LENGTH:
+        raise UsageError(f"{option} takes 1 to {MAX_LIST_LENGTH} values, separated by commas.")
+    return items
+
+
+def number_list(option: str, text: str, low: Number, high: Number) -> list[Number]:
+    """Whole numbers if `low` is one."""
+    numbers = []
+    for item in split_list(option, text):
+        try:
+            number = type(low)(item)
+        except ValueError:
+            number = None
+        if number is None or not low <= number <= high:
+            kind = "whole numbers" if isinstance(low, int) else "numbers"
+            raise UsageError(f"{option} cannot be {item!r}. Use {kind} from {low:g} to {high:g}.")
+        numbers.append(number)
+    return numbers
+
+
+def finite(value: float | None) -> float | None:
+    """A Typer callback: its ranges let nan and inf through."""
+    if value is not None and not math.isfinite(value):
+        raise typer.BadParameter("give a finite number")
+    return value
+
+
+def writable_output(output: Path | None, dataset: Path | None) -> Path | None:
+    if output is None:
+        return None
+    path = Path(os.path.realpath(output.expanduser()))
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise UsageError(f"Cannot write {output}: its folder is missing or read-only.")
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{output} is not a regular file. Give --output a file name.")
+    if dataset is not None and path == Path(os.path.realpath(dataset)):
+        raise UsageError(f"{output} is the dataset. Give --output another name.")
+    return path
+
+
+def stop_like_ctrl_c() -> None:
+    """Let `kill` and a closed terminal restore the deployment's settings too."""
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            signal.signal(stop, signal.default_int_handler)

@@ -1,0 +1,1 @@
+"""Tables, plots and progress for the commands that measure."""

@@ -1,0 +1,136 @@
+"""A benchmark's result as tables and a plot."""
+
+from spectre_cli.printing import say
+from spectre_cli.reports.drawing import UNKNOWN, figure, milliseconds, print_bars, print_table
+from spectre_runtime.measure.answers import Answers, Difference
+from spectre_runtime.measure.bench_plan import BenchResult
+from spectre_runtime.measure.cells import Cell, Revenue
+from spectre_runtime.measure.rounds import RoundFigures
+from spectre_runtime.measure.service import Percentiles, Service
+
+LISTED_DIFFERENCES = 5  # for each cell; the JSON has them all
+
+
+def print_bench(result: BenchResult) -> None:
+    cells = result.cells
+    drafters = ", ".join(model or "an unknown drafter" for model in result.drafters)
+    say(f"{result.target}, drafted by {drafters or 'nobody'}", "bold")
+    say(
+        f"Prompts: {result.dataset}. Up to {result.max_tokens} new tokens, "
+        f"temperature {result.temperature:g}."
+    )
+    if result.native_capacity_qps:
+        say(f"The drafter's own capacity: {result.native_capacity_qps:.3g} requests a second.")
+    tables = {
+        "Throughput, end to end": [(c, _throughput(c)) for c in cells],
+        "Latency in ms, as p50/p90/p99": [(c, _latency(c.service)) for c in cells],
+        "Rounds, times in ms": [(c, _rounds(c.speculation)) for c in cells if c.speculation],
+        "The drafter's own service": [(c, _native(c.native)) for c in cells if c.native],
+        "Revenue in an hour": [(c, _revenue(c.revenue)) for c in cells if c.revenue],
+    }
+    for title, rows in tables.items():
+        print_table(title, [{"load": _load(c), "mode": c.variant} | row for c, row in rows], 2)
+    print_bars("Tokens a second", [(_load(c), c.variant, c.tokens_per_s) for c in cells])
+    _print_remarks(result)
+
+
+def _load(cell: Cell) -> str:
+    return cell.load.label + (f", native {cell.native_qps:.3g}/s" if cell.native_qps else "")
+
+
+def _throughput(cell: Cell) -> dict[str, str]:
+    return {
+        "tokens/s": figure(cell.tokens_per_s),
+        "spread": figure(cell.spread, ".1%"),
+        "over off": figure(cell.over_off, unit="×"),
+        "over idle drafter": figure(cell.over_idle_drafter, ".3f", "×"),
+        "tokens/round": figure(cell.speculation.tokens_per_round if cell.speculation else None),
+        "answers": _answers(cell.answers),
+        "failed": str(cell.service.failed or UNKNOWN),
+    }
+
+
+def _answers(answers: Answers | None) -> str:
+    if answers is None:
+        return UNKNOWN
+    excused = sum(difference.excused for difference in answers.differences)
+    counts = {
+        "equal": answers.equal,
+        "excused": excused,
+        "differ": len(answers.differences) - excused,
+    }
+    return ", ".join(f"{count} {name}" for name, count in counts.items() if count) or UNKNOWN
+
+
+def _latency(service: Service) -> dict[str, str]:
+    return {
+        "first token": _percentiles(service.ttft_ms),
+        "each token": _percentiles(service.tpot_ms),
+        "request": _percentiles(service.latency_ms),
+    }
+
+
+def _percentiles(times: Percentiles | None) -> str:
+    return "/".join(map(milliseconds, (times.p50, times.p90, times.p99))) if times else UNKNOWN
+
+
+def _rounds(figures: RoundFigures) -> dict[str, str]:
+    return {
+        "T_D": milliseconds(figures.t_draft_ms),
+        "T_T": milliseconds(figures.t_target_ms),
+        "wait": milliseconds(figures.wait_ms or None),
+        "L": figure(figures.accept_length),
+        "r": figure(figures.rollback_ratio),
+        "branch hits": figure(figures.branch_hit_rate or None, ".0%"),
+        "draft prefill": milliseconds(figures.draft_prefill_ms),
+        **{kind: str(count or UNKNOWN) for kind, count in figures.rounds.items()},
+    }
+
+
+def _native(service: Service) -> dict[str, str]:
+    return {
+        "tokens/s": figure(service.tokens_per_s),
+        "done": str(service.completed),
+        "cut off": str(service.unfinished),
+        "failed": str(service.failed or UNKNOWN),
+        **_latency(service),
+    }
+
+
+def _revenue(revenue: Revenue) -> dict[str, str]:
+    return {
+        "target": figure(revenue.target, ".4g"),
+        "drafter": figure(revenue.drafter, ".4g"),
+        "for each device": figure(revenue.per_device, ".4g"),
+        "over off": figure(revenue.over_off, unit="×"),
+    }
+
+
+def _print_remarks(result: BenchResult) -> None:
+    remarks = [(note, "yellow") for note in result.notes]
+    for cell in result.cells:
+        where = f"{cell.variant}, {_load(cell)}"
+        for whose, service in (("", cell.service), ("native ", cell.native)):
+            if service and service.failed:
+                failure = f"{service.failed} {whose}requests failed. First: {service.first_error}"
+                remarks.append((f"{where}: {failure}", "red"))
+        # Another engine rounds differently, so only its count of differences means anything.
+        differences = cell.answers.differences if cell.answers and cell.settings else []
+        for difference in sorted(differences, key=lambda d: d.excused)[:LISTED_DIFFERENCES]:
+            style = "dim" if difference.excused else "red"
+            remarks.append((f"{where}: {_describe(difference)}", style))
+    if not result.complete:
+        remarks.append(("The benchmark was cut short. Only finished runs are shown.", "yellow"))
+    if remarks:
+        say()
+    for remark, style in remarks:
+        say(remark, style)
+
+
+def _describe(difference: Difference) -> str:
+    place = "in its text" if difference.position is None else f"at token {difference.position}"
+    what = f"answer {difference.request} differs from off {place}"
+    if difference.logit_gap is None:
+        return f"{what}; not excused, as no tie could be shown."
+    verdict = "excused as a near tie" if difference.excused else "not excused"
+    return f"{what}; {verdict} (gap {difference.logit_gap:.4f}, limit {difference.tolerance:g})."

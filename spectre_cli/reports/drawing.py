@@ -1,0 +1,67 @@
+"""Tables and bar plots that read the same with or without colour."""
+
+from collections.abc import Mapping, Sequence
+
+from rich.bar import Bar
+from rich.table import Table
+from rich.text import Text
+
+from spectre_cli.printing import plain_text, say, stdout
+
+UNKNOWN = "-"
+BAR_WIDTH = 36
+
+
+def figure(value: float | None, form: str = ".2f", unit: str = "") -> str:
+    return UNKNOWN if value is None else f"{value:{form}}{unit}"
+
+
+def milliseconds(value: float | None) -> str:
+    return figure(value, ".0f" if value and value >= 100 else ".1f")
+
+
+def print_table(title: str, rows: Sequence[Mapping[str, str]], labels: int) -> None:
+    """The first `labels` columns name a row. A column that is unknown throughout is left out."""
+    if not rows:
+        return
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    headers = [header for header in rows[0] if any(row[header] != UNKNOWN for row in rows)]
+    for header in headers:
+        is_label = header in list(rows[0])[:labels]
+        table.add_column(Text(header), justify="left" if is_label else "right", no_wrap=True)
+    for row in rows:
+        table.add_row(*(Text(plain_text(row[header])) for header in headers))
+    _print(title, table)
+
+
+def print_bars(
+    title: str, bars: Sequence[tuple[str, str, float | None]], form: str = ".2f"
+) -> None:
+    """Bars as (group, label, value), all on one scale from zero."""
+    known = [(group, label, value) for group, label, value in bars if value is not None]
+    if len(known) < 2:
+        return
+    longest = max(value for _, _, value in known) or 1
+    plot = Table.grid(padding=(0, 2))
+    for justify in ("left", "left", "right", "left"):
+        plot.add_column(justify=justify, no_wrap=True)
+    previous = None
+    for group, label, value in known:
+        ascii_bar = Text("#" * round(BAR_WIDTH * value / longest))
+        plot.add_row(
+            Text(plain_text(group) if group != previous else ""),
+            Text(plain_text(label)),
+            Text(figure(value, form)),
+            ascii_bar
+            if stdout.options.ascii_only
+            else Bar(longest, 0, value, width=BAR_WIDTH, color="cyan"),
+        )
+        previous = group
+    _print(title, plot)
+
+
+def _print(title: str, table: Table) -> None:
+    say(f"\n{title}", "bold")
+    # A narrow terminal wraps whole lines, which is better than digits cut from a number.
+    table.width = stdout.measure(table, options=stdout.options.update_width(1000)).maximum
+    stdout.print(table, crop=False)

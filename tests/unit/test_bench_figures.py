@@ -1,0 +1,72 @@
+import pytest
+
+from spectre_runtime.measure.cells import CellKey, Prices, Run, build_cells
+from spectre_runtime.measure.load import Load, Traffic
+from spectre_runtime.measure.rounds import round_figures
+from spectre_runtime.measure.service import percentiles, summarize
+from spectre_runtime.measure.stream import Reply
+from spectre_runtime.telemetry.snapshot import Seconds, Totals
+
+LOAD = Load(requests=1, concurrency=1)
+
+
+def traffic(tokens):
+    reply = Reply(sent=0, first_token=1, last_token=10, ended=10, counted_tokens=tokens)
+    return Traffic(None, [], None, LOAD, replies=[reply], seconds=10)
+
+
+def run(variant, tokens, native_tokens=0):
+    native = [traffic(native_tokens)] if native_tokens else []
+    key = CellKey(variant, LOAD, 1.0 if native else 0.0)
+    return Run(key, traffic(tokens), native, stretch=(Totals(), Totals()))
+
+
+def test_percentiles_interpolate():
+    times = percentiles([0.0, 100.0])
+    assert (times.mean, times.p50, times.p90, times.p99) == (50, 50, 90, 99)
+    assert percentiles([3.0]).p99 == 3
+    assert percentiles([]) is None
+
+
+def test_throughput_includes_prefill_and_time_per_token_does_not():
+    service = summarize(traffic(tokens=10).replies, seconds=10)
+    assert (service.tokens_per_s, service.ttft_ms.p50, service.tpot_ms.p50) == (1, 1000, 1000)
+
+
+def test_repeats_give_a_median_a_spread_and_a_ratio():
+    runs = [run("off", 100), run("auto", 190), run("auto", 200), run("auto", 260)]
+    off, auto = build_cells(runs, "off", None)
+    assert (auto.tokens_per_s, auto.over_off, off.spread) == (20, 2, None)
+    assert auto.spread == pytest.approx(0.35)
+
+
+def test_revenue_counts_both_services_against_off_under_the_same_traffic():
+    runs = [run("auto", 200), run("off", 100, 1000), run("auto", 180, 900)]
+    *_, auto = build_cells(runs, "off", Prices(target=10, draft=1, devices=2))
+    assert auto.over_idle_drafter == pytest.approx(0.9)
+    assert auto.revenue.per_device == pytest.approx((18 * 10 + 90) * 3600 / 1e6 / 2)
+    assert auto.revenue.over_off == pytest.approx((180 + 90) / (100 + 100))
+
+
+def test_round_figures_are_means_over_the_stretch_alone():
+    before = Totals(accepted=500, drafted=900, seconds=Seconds(verify=70))
+    after = Totals(
+        rounds={"plain": 0, "serial": 0, "ordinary": 4, "parallel": 6},
+        accepted=530,
+        drafted=945,
+        request_rounds=20,
+        drafted_request_rounds=15,
+        rollbacks=8,
+        branch_hits=2,
+        draft_steps=40,
+        seconds=Seconds(verify=72, draft=1),
+    )
+    figures = round_figures([(before, after)])
+    assert (figures.t_target_ms, figures.t_draft_ms, figures.mean_batch) == (200, 25, 2)
+    assert (figures.accept_length, figures.tokens_per_round) == (3, 2.5)
+    assert (figures.rollback_ratio, figures.branch_hit_rate) == (0.4, 0.25)
+
+
+def test_a_mean_over_nothing_is_unknown():
+    figures = round_figures([(Totals(), Totals())])
+    assert figures.t_draft_ms is figures.accept_length is figures.rollback_ratio is None
