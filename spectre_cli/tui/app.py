@@ -1,0 +1,147 @@
+"""The Textual app: it owns the terminal and the keys, and redraws when something changed."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.events import Resize
+from textual.message import Message
+from textual.theme import Theme
+
+from spectre_cli.tui.canvas import Canvas
+from spectre_cli.tui.dialogs import HelpPage, ModePicker
+from spectre_cli.tui.feed import Feed
+from spectre_cli.tui.frame import draw_frame
+from spectre_cli.tui.layout import PANELS
+from spectre_cli.tui.palette import BACKGROUND, FOREGROUND
+from spectre_cli.tui.view import WINDOWS, Controls, Link, Past
+from spectre_runtime.control.tuning import Mode
+from spectre_runtime.errors import SpectreError
+from spectre_runtime.telemetry.history import History
+
+TICK_S = 0.25
+NOTICE_S = 4.0
+THEME = Theme("spectre", "#6cb6ff", background=BACKGROUND, foreground=FOREGROUND, surface="#1a1f2e")
+
+
+class Answered(Message):
+    def __init__(self, notice: str) -> None:
+        super().__init__()
+        self.notice = notice
+
+
+class MonitorApp(App[SpectreError | None]):
+    """`run` returns the error that ended it, if one did. Without `set_mode` it is read-only."""
+
+    CSS_PATH = "monitor.tcss"
+    TITLE = "spectre monitor"
+    ENABLE_COMMAND_PALETTE = False
+    ALLOW_SELECT = False
+    BINDINGS: ClassVar[list[BindingType]] = [
+        ("q", "quit"),
+        Binding("ctrl+c", "quit", priority=True),
+        ("question_mark,h,f1", "help"),
+        ("p,space", "pause"),
+        ("w", "window(1)"),
+        ("W", "window(-1)"),
+        ("m", "pick_mode"),
+        ("escape", "zoom(None)"),
+        *((str(number), f"zoom({number})") for number in PANELS),
+    ]
+
+    def __init__(
+        self, feed: Feed, controls: Controls, set_mode: Callable[[Mode], object] | None = None
+    ) -> None:
+        # Without colour, the terminal's own foreground and background are left alone.
+        super().__init__(ansi_color=not controls.colour)
+        self.register_theme(THEME)
+        self.theme = THEME.name if controls.colour else "ansi-dark"
+        self.set_class(controls.ascii_only, "ascii")
+        self._feed = feed
+        self._controls = replace(controls, read_only=set_mode is None)
+        self._set_mode = set_mode
+        self._history = History()
+        self._past = Past.of(self._history)
+        self._link: Link = feed.link()
+        self._canvas = Canvas()
+        self._notice_until = 0.0
+
+    def compose(self) -> ComposeResult:
+        yield self._canvas
+
+    def on_mount(self) -> None:
+        self.set_interval(TICK_S, self.catch_up)
+        self.catch_up()
+
+    def on_resize(self, event: Resize) -> None:
+        self.call_after_refresh(self._draw)
+
+    def catch_up(self) -> None:
+        try:
+            snapshots = self._feed.take(self._controls.paused)
+        except SpectreError as error:
+            self.exit(error)
+            return
+        for snapshot in snapshots:
+            self._history.add(snapshot)
+        link = self._feed.link()
+        if not self._controls.paused and (snapshots or link != self._link):
+            self._past, self._link = Past.of(self._history), link
+            self._draw()
+        if self._controls.notice and time.monotonic() > self._notice_until:
+            self._change(notice=None)
+
+    def action_pause(self) -> None:
+        self._past, self._link = Past.of(self._history), self._feed.link()
+        self._change(paused=not self._controls.paused)
+
+    def action_window(self, step: int) -> None:
+        windows = list(WINDOWS.values())
+        index = windows.index(self._controls.window_s) + step
+        self._change(window_s=windows[index % len(windows)])
+
+    def action_zoom(self, number: int | None) -> None:
+        self._change(zoom=None if number == self._controls.zoom else number)
+
+    def action_help(self) -> None:
+        self.push_screen(HelpPage(self._controls.ascii_only))
+
+    def action_pick_mode(self) -> None:
+        if self._set_mode is None:
+            self._tell("This monitor is read-only: it cannot change the mode.")
+        elif self._history.latest is None:
+            self._tell("The server has not answered yet.")
+        else:
+            self.push_screen(ModePicker(self._history.latest.speculation.mode), self._mode_picked)
+
+    def on_answered(self, message: Answered) -> None:
+        self._tell(message.notice)
+
+    def _mode_picked(self, mode: Mode | None) -> None:
+        if mode is not None and self._set_mode is not None:
+            self._tell(f"Asking for mode {mode}…")
+            # Not a Textual worker: quitting would wait for its request to time out.
+            threading.Thread(target=self._ask, args=[self._set_mode, mode], daemon=True).start()
+
+    def _ask(self, set_mode: Callable[[Mode], object], mode: Mode) -> None:
+        try:
+            set_mode(mode)
+        except SpectreError as error:
+            self.post_message(Answered(str(error)))
+        else:
+            self.post_message(Answered(f"The mode is now {mode}."))
+
+    def _tell(self, notice: str) -> None:
+        self._notice_until = time.monotonic() + NOTICE_S
+        self._change(notice=notice)
+
+    def _change(self, **changes: Any) -> None:
+        self._controls = replace(self._controls, **changes)
+        self._draw()
+
+    def _draw(self) -> None:
+        self._canvas.show(draw_frame(self._past, self._link, self._controls, *self.size))

@@ -1,0 +1,13 @@
+"""Where the dashboard's snapshots come from: a server, or a recording."""
+
+from typing import Protocol
+
+from spectre_cli.tui.view import Link
+from spectre_runtime.telemetry.snapshot import Snapshot
+
+
+class Feed(Protocol):
+    def take(self, paused: bool = False) -> list[Snapshot]:
+        """The snapshots since the last call. It does not wait."""
+
+    def link(self) -> Link: ...

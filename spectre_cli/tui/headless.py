@@ -1,0 +1,49 @@
+"""The monitor for scripts: one frame, or a stream of snapshots, with no screen taken over."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator
+
+import msgspec
+from rich.segment import Segments
+
+from spectre_cli.printing import say, stderr, stdout
+from spectre_cli.tui.frame import draw_frame
+from spectre_cli.tui.live import LiveFeed
+from spectre_cli.tui.view import Controls, Link, Past
+from spectre_runtime.telemetry.history import History
+from spectre_runtime.telemetry.snapshot import Snapshot
+
+CHECK_S = 0.25
+LEAST_SIZE = (80, 24)
+
+
+def print_frame(snapshots: Iterable[Snapshot], source: str, controls: Controls) -> None:
+    """The screen as it stands after the last snapshot, without its line of keys."""
+    history = History()
+    for snapshot in snapshots:
+        history.add(snapshot)
+    width, height = map(max, stdout.size, LEAST_SIZE)
+    for line in draw_frame(Past.of(history), Link(source), controls, width, height)[:-1]:
+        stdout.print(Segments(line), crop=False)
+        stdout.line()
+
+
+def print_json_lines(snapshots: Iterable[Snapshot]) -> None:
+    for snapshot in snapshots:
+        sys.stdout.buffer.write(msgspec.json.encode(snapshot) + b"\n")
+        sys.stdout.buffer.flush()
+
+
+def follow(feed: LiveFeed) -> Iterator[Snapshot]:
+    """Snapshots until interrupted. Outages are told on standard error, once each."""
+    was_down = False
+    while True:
+        yield from feed.take()
+        if feed.recording_error:
+            raise feed.recording_error
+        problem = feed.link().problem
+        if bool(problem) != was_down:
+            say(f"{problem} Waiting." if problem else "Connected.", to=stderr)
+            was_down = bool(problem)
+        time.sleep(CHECK_S)

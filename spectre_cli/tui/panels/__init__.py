@@ -1,0 +1,1 @@
+"""One module for each panel. Its `draw` turns a view and a size into a body."""

@@ -1,0 +1,46 @@
+"""How often the draft at each position is accepted, and how often a branch saves a rollback."""
+
+from collections.abc import Sequence
+
+from spectre_cli.tui.charts import bars, meter
+from spectre_cli.tui.figures import count, percent, table_row
+from spectre_cli.tui.lines import Line, centred, text
+from spectre_cli.tui.palette import ACCENT, BOLD, GOOD, MUTED
+from spectre_cli.tui.panels.body import Body
+from spectre_cli.tui.view import View
+
+WIDEST_SLOT = 9
+
+
+def draw(view: View, width: int, height: int) -> Body:
+    now, totals = view.now.speculation, view.now.totals
+    branches = "off" if now.branches is False else percent(now.branch_hit_rate)
+    below = [table_row("branch ready on rollback", branches, width)]
+    if height >= 9:
+        accepted = f"{count(totals.accepted)} of {count(totals.drafted)}"
+        below = [table_row("drafts accepted", accepted, width), *below]
+        below.append(meter([(now.branch_hit_rate, "■", ACCENT)], width))
+    shares = list(now.acceptance_by_position)
+    while shares and shares[-1] is None:
+        shares.pop()
+    rows = height - len(below)
+    if not shares:
+        return Body(centred([text("no drafts verified yet", MUTED)], width, rows) + below)
+    return Body(_by_position(shares[:width], width, rows) + below, [text("by position", MUTED)])
+
+
+def _by_position(shares: Sequence[float | None], width: int, height: int) -> list[Line]:
+    slot = min(WIDEST_SLOT, width // len(shares))
+    bar = max(1, slot - 1 - (slot > 5))
+    indent = text(" " * ((width - slot * len(shares) + slot - bar) // 2))
+
+    def labels(words: Sequence[str]) -> str:
+        return "".join(
+            (word if len(word) <= slot else "").center(bar).ljust(slot) for word in words
+        )
+
+    below = [text(labels([percent(share) for share in shares]), BOLD)] if slot >= 4 else []
+    if height - len(below) >= 4:
+        below.append(text(labels([str(n + 1) for n in range(len(shares))]), MUTED))
+    values = [value for share in shares for value in [share] * bar + [None] * (slot - bar)]
+    return [indent + line for line in bars(values, 1, height - len(below), GOOD) + below]
