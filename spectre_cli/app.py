@@ -1,17 +1,70 @@
 """The Typer app. Commands import what is heavy only when they run, so that help is quick."""
 
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
+from spectre_cli.commands.bench import bench
+from spectre_cli.commands.doctor import doctor
+from spectre_cli.commands.down import down
+from spectre_cli.commands.drafter import drafter
+from spectre_cli.commands.logs import logs
+from spectre_cli.commands.monitor import monitor
+from spectre_cli.commands.profiles import profiles
+from spectre_cli.commands.set import set_
+from spectre_cli.commands.status import status
+from spectre_cli.commands.up import up
+from spectre_cli.flags import usual_spelling
+from spectre_cli.printing import say, stderr
 from spectre_runtime.errors import SpectreError
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={
+        "help_option_names": ["--help", "-h"],
+        "token_normalize_func": usual_spelling,
+    },
+)
+
+GROUPS = {
+    "Serve": (up, drafter, down),
+    "Watch and steer": (status, monitor, set_, logs),
+    "Measure": (bench,),
+    "Set up": (doctor, profiles),
+}
+for panel, commands in GROUPS.items():
+    for command in commands:
+        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"spectre {metadata.version('spectre-cli')}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
+    ] = False,
+) -> None:
+    """Serve a large language model faster, with a small model's server as its drafter.
+
+    \b
+    spectre up                                        a small pair, on any machine
+    spectre up --target Qwen3-32B --draft Qwen3-0.6B  on a GPU node
+    spectre monitor                                   is speculation helping?
+    """
 
 
 def main() -> None:
     try:
-        app()
+        app(prog_name="spectre")
     except SpectreError as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}", to=stderr)
         sys.exit(error.exit_code)

@@ -24,6 +24,8 @@ ApiKeyOption = Annotated[
         "--api-key", envvar="SPECTRE_API_KEY", metavar="KEY", help="The deployment's API key."
     ),
 ]
+# For commands that work through the run folder, so that scripts can pass the key to every command.
+UnusedKeyOption = Annotated[str | None, typer.Option("--api-key", hidden=True)]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result alone, as JSON.")]
 
 _THIS_MACHINE = {"localhost", "127.0.0.1", "::1", "0.0.0.0", "::"}
@@ -53,10 +55,8 @@ def local_target() -> Run:
 def choose_run(runs: list[Run], url: str | None) -> Run:
     """The run that serves `url`, or the only one."""
     if url:
-        wanted = _place(url)
-        for run in runs:
-            if any(_place(worker.url) == wanted for worker in run.record.workers):
-                return run
+        if run := find_run(runs, url):
+            return run
         raise SpectreError(
             f"No deployment of yours on this machine serves {url}. "
             f"Run this command where it was started.{_listing(runs)}"
@@ -68,6 +68,11 @@ def choose_run(runs: list[Run], url: str | None) -> Run:
     if len(runs) > 1:
         raise UsageError(f"Several deployments run here. Choose one with --url:{_listing(runs)}")
     return runs[0]
+
+
+def find_run(runs: list[Run], url: str) -> Run | None:
+    wanted = _place(url)
+    return next((r for r in runs if any(_place(w.url) == wanted for w in r.record.workers)), None)
 
 
 def base_url(url: str) -> str:

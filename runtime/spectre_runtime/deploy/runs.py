@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+import msgspec
 import platformdirs
 import psutil
 
+from spectre_runtime.control.tuning import Tuning
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.telemetry.record import (
     RECORD_VERSION,
@@ -17,7 +19,9 @@ from spectre_runtime.telemetry.record import (
     WorkerRecord,
     read_record,
 )
+from spectre_runtime.telemetry.snapshot import Drafter, Snapshot, Speculation, Target
 
+TUNING_FILE = "tuning.json"  # what the target was started with
 CLAIM_FILE = "supervisor.claim"
 KEPT_ENDED_RUNS = 8
 
@@ -45,10 +49,35 @@ class Run:
         except (psutil.Error, ValueError):
             return None
 
+    def outline(self) -> Snapshot | None:
+        """The status of a target that does not listen, because it is loading or stopping."""
+        if self.record.phase == "ready":
+            return None
+        try:
+            tuning = msgspec.json.decode((self.folder / TUNING_FILE).read_bytes(), type=Tuning)
+        except (OSError, msgspec.DecodeError):
+            return None
+        target, *drafters = self.record.workers
+        return Snapshot(
+            state=self.record.phase,
+            time=time.time(),
+            target=Target(model=target.model, url=target.url, pid=_pid(target)),
+            drafters=[
+                Drafter(model=d.model, url=d.url, pid=_pid(d), endpoint=d.endpoint or "")
+                for d in drafters
+            ],
+            speculation=Speculation(mode=tuning.mode, gamma=tuning.gamma),
+        )
+
+
+def _pid(worker: WorkerRecord) -> int | None:
+    return worker.process.pid if worker.process else None
+
 
 def runs_folder() -> Path:
     home = os.environ.get("SPECTRE_HOME")
-    return (Path(home).absolute() if home else platformdirs.user_state_path("spectre")) / "runs"
+    root = Path(os.path.expanduser(home)) if home else platformdirs.user_state_path("spectre")
+    return root.absolute() / "runs"
 
 
 def new_run_folder() -> Path:

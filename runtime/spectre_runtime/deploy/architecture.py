@@ -1,0 +1,101 @@
+"""A model's shape, read from its config.json."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from spectre_runtime.errors import UsageError
+
+_STATE_SPACE_KEYS = ("mamba", "ssm_", "linear_attn", "linear_conv", "hybrid_override_pattern")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: int
+    heads: int
+    kv_heads: int
+    kv_values: int  # numbers kept for one token, over all layers
+    context: int
+    embedding_parameters: int  # which quantisation leaves alone
+    linear_parameters: int
+    stored_float32: bool
+    quantised_bits: int | None  # of a checkpoint that is stored quantised
+    unsupported: str | None  # the kind of cache that speculation cannot roll back
+
+    def splits_across(self, tp: int) -> bool:
+        return self.heads % tp == 0 and (self.kv_heads % tp == 0 or tp % self.kv_heads == 0)
+
+
+def read_architecture(name: str, config: Mapping[str, Any]) -> Architecture:
+    try:
+        return _read({**config, **(config.get("text_config") or {})})
+    except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        if any(word in str(config.get("model_type")) for word in ("mamba", "rwkv")):
+            raise unsupported_model(name, "Mamba layers") from None
+        raise UsageError(
+            f"The config.json of {name} does not describe a decoder language model "
+            f"({type(error).__name__}: {error}). Use a causal model that SGLang serves."
+        ) from None
+
+
+def unsupported_model(name: str, feature: str) -> UsageError:
+    return UsageError(
+        f"{name} uses {feature}, whose cache spectre cannot roll back. "
+        "Use a model with full attention, or serve this one with plain SGLang."
+    )
+
+
+def _read(config: Mapping[str, Any]) -> Architecture:
+    def number(*keys: str, default: int | None = None) -> int:
+        value = next((config[key] for key in keys if config.get(key)), default)
+        if value is None:
+            raise KeyError(keys[0])
+        return int(value)
+
+    hidden = number("hidden_size", "n_embd")
+    layers = number("num_hidden_layers", "n_layer")
+    heads = number("num_attention_heads", "n_head")
+    kv_heads = number("num_key_value_heads", default=heads)
+    head_size = number("head_dim", default=hidden // heads)
+    kv_values = 2 * kv_heads * head_size
+    if latent := number("kv_lora_rank", default=0):  # every rank keeps the whole latent
+        kv_heads, kv_values = 1, latent + number("qk_rope_head_dim", default=0)
+    experts = number("num_experts", "num_local_experts", "n_routed_experts", default=1)
+    inner = number("moe_intermediate_size", "intermediate_size", default=4 * hidden)
+    attention = hidden * (2 * heads * head_size + kv_values)
+    tables = 1 if config.get("tie_word_embeddings") else 2
+    return Architecture(
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        kv_values=layers * kv_values,
+        context=number("max_position_embeddings", "n_positions", default=2048),
+        embedding_parameters=tables * number("vocab_size") * hidden,
+        linear_parameters=layers * (attention + experts * 3 * hidden * inner),
+        stored_float32=(config.get("dtype") or config.get("torch_dtype")) == "float32",
+        quantised_bits=_quantised_bits(config.get("quantization_config")),
+        unsupported=_unsupported(config),
+    )
+
+
+def _quantised_bits(quantisation: Mapping[str, Any] | None) -> int | None:
+    if not quantisation:
+        return None
+    groups = (quantisation.get("config_groups") or {}).values()
+    widths = [(group.get("weights") or {}).get("num_bits") for group in groups]
+    method = str(quantisation.get("quant_method"))
+    usual = 4 if "4" in method or method in ("awq", "gptq") else 8
+    return int(next(filter(None, [quantisation.get("bits"), *widths]), usual))
+
+
+def _unsupported(config: Mapping[str, Any]) -> str | None:
+    kinds = set(config.get("layer_types") or ())
+    if kinds & {"mamba", "linear_attention", "conv"} or any(
+        key.startswith(_STATE_SPACE_KEYS) for key in config
+    ):
+        return "Mamba or linear-attention layers"
+    # Qwen's configs name a window that they do not use.
+    window = config.get("sliding_window") and config.get("use_sliding_window", True)
+    if kinds:
+        window = kinds & {"sliding_attention", "chunked_attention"}
+    return "sliding-window attention" if window or config.get("attention_chunk_size") else None

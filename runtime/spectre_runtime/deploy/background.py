@@ -1,0 +1,110 @@
+"""A supervisor in a process of its own, for `--detach` and for commands that start a deployment.
+
+The plan and the secrets go in through a pipe, and progress comes back through another. The
+supervisor stops when the first pipe closes, unless it has been released.
+"""
+
+import os
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from typing import Literal
+
+import msgspec
+
+from spectre_runtime.deploy.command import Secrets
+from spectre_runtime.deploy.models import Report
+from spectre_runtime.deploy.plan import Launch, Plan
+from spectre_runtime.deploy.supervisor import Supervisor
+from spectre_runtime.errors import SpectreError, UsageError
+
+MODULE = "spectre_runtime.deploy.background"
+RELEASE = b"release\n"
+STOP_MARGIN_S = 30
+
+
+class Message(msgspec.Struct, frozen=True):
+    kind: Literal["progress", "ready", "error", "usage error"]
+    text: str = ""
+
+
+class BackgroundSupervisor:
+    def __init__(self, launch: Launch) -> None:
+        self._drain_timeout = launch.plan.drain_timeout
+        self._released = False
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", MODULE],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self._send(msgspec.json.encode((launch.plan, launch.secrets)) + b"\n")
+
+    def await_ready(self, report: Report) -> None:
+        """The supervisor's own start timeout bounds this wait."""
+        for line in self._process.stdout or ():
+            try:
+                message = msgspec.json.decode(line, type=Message)
+            except msgspec.DecodeError:  # from Python itself
+                message = Message("progress", line.decode(errors="replace").rstrip())
+            if message.kind == "ready":
+                return
+            if message.kind != "progress":
+                raise (SpectreError if message.kind == "error" else UsageError)(message.text)
+            report(message.text)
+        raise SpectreError("The deployment was stopped before it was ready. See `spectre logs`.")
+
+    def release(self) -> None:
+        self._send(RELEASE)
+        self._released = True
+
+    def close(self) -> None:
+        """Stop the deployment, unless it has been released."""
+        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
+            with suppress(BrokenPipeError):
+                pipe.close()
+        if not self._released:
+            try:
+                self._process.wait(self._drain_timeout + STOP_MARGIN_S)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+
+    def _send(self, data: bytes) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # await_ready reports why it ended
+            self._process.stdin.write(data)
+            self._process.stdin.flush()
+
+
+def _tell(message: Message) -> None:
+    with suppress(BrokenPipeError):
+        os.write(1, msgspec.json.encode(message) + b"\n")
+
+
+def _announce_ready() -> None:
+    _tell(Message("ready"))
+    nowhere = os.open(os.devnull, os.O_WRONLY)  # nobody reads the pipe from here on
+    os.dup2(nowhere, 1)
+    os.dup2(nowhere, 2)
+
+
+def _stop_when_abandoned(supervisor: Supervisor) -> None:
+    if os.read(0, len(RELEASE)) != RELEASE:
+        supervisor.request_stop()
+
+
+def main() -> None:
+    plan, secrets = msgspec.json.decode(sys.stdin.buffer.readline(), type=tuple[Plan, Secrets])
+    supervisor = Supervisor(plan, secrets, lambda text: _tell(Message("progress", text)))
+    threading.Thread(target=_stop_when_abandoned, args=(supervisor,), daemon=True).start()
+    try:
+        supervisor.run(_announce_ready)
+    except SpectreError as error:
+        _tell(Message("usage error" if isinstance(error, UsageError) else "error", str(error)))
+        sys.exit(error.exit_code)
+
+
+if __name__ == "__main__":
+    main()

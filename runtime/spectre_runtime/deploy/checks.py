@@ -1,0 +1,149 @@
+"""The checks of `spectre doctor`. Each one that does not pass says what to do."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Literal
+
+import msgspec
+import psutil
+
+from spectre_runtime.deploy import hub
+from spectre_runtime.deploy.diagnosis import diagnose
+from spectre_runtime.deploy.models import open_model
+from spectre_runtime.deploy.node import Node
+from spectre_runtime.deploy.planning import place_pair, read_pair
+from spectre_runtime.deploy.runs import runs_folder
+from spectre_runtime.deploy.settings import UpSettings
+from spectre_runtime.deploy.support import SGLANG_VERSION, check_sglang_version
+from spectre_runtime.deploy.units import GIB, gib
+from spectre_runtime.errors import SpectreError
+
+ENGINE_CHECK = "spectre_runtime.engine.check"
+ENGINE_TIMEOUT_S = 300
+NEEDED_CUDA = 13000  # SGLang's kernels are built for CUDA 13.0
+REINSTALL = f"Run `pip install --force-reinstall --no-deps sglang=={SGLANG_VERSION}`."
+
+
+class Finding(msgspec.Struct, frozen=True):
+    check: str
+    verdict: Literal["ok", "warning", "failed"]
+    text: str
+
+
+class EngineReport(msgspec.Struct):
+    hooks: list[str]  # those whose target is missing
+    torch: str
+    cuda: bool
+
+
+def examine(node: Node, settings: UpSettings, with_engine: bool = True) -> Iterator[Finding]:
+    yield _versions()
+    yield from _devices(node)
+    yield _state_folder()
+    yield from _models(node, settings)
+    if with_engine:
+        yield from _engine(node)
+
+
+def _versions() -> Finding:
+    try:
+        check_sglang_version()
+        found = [f"{p} {metadata.version(p)}" for p in ("spectre-cli", "sglang", "torch")]
+    except metadata.PackageNotFoundError as error:
+        return Finding("versions", "failed", f"{error}. Install spectre again with pip.")
+    except SpectreError as error:
+        return Finding("versions", "failed", str(error))
+    return Finding("versions", "ok", ", ".join([*found, f"Python {platform.python_version()}"]))
+
+
+def _devices(node: Node) -> Iterator[Finding]:
+    yield Finding("cpu", "ok", f"{node.cpu_name}, {len(node.cpus)} cores")
+    available = min(psutil.virtual_memory().available, node.memory)
+    yield Finding("memory", "ok", f"{gib(available)} available of {gib(node.memory)}")
+    if not node.gpus:
+        remedy = "If there is one, check `nvidia-smi` and, in a container, `--gpus all`."
+        text = f"None is visible ({node.why_no_gpu}), so models run on the CPU. {remedy}"
+        yield Finding("gpu", "warning", text)
+        return
+    cuda = node.cuda_version or 0
+    driver = f"{node.driver}, for CUDA up to {cuda // 1000}.{cuda % 1000 // 10}"
+    if cuda >= NEEDED_CUDA:
+        yield Finding("driver", "ok", driver)
+    else:
+        yield Finding("driver", "failed", f"{driver}. Install a driver for CUDA 13 (580 or later).")
+    for number, gpu in enumerate(node.gpus):
+        text = f"{gpu.name}, {gib(gpu.free)} free of {gib(gpu.total)}"
+        if gpu.free < gpu.total / 2:
+            yield Finding(f"gpu {number}", "warning", f"{text}. `nvidia-smi` shows what holds it.")
+        else:
+            yield Finding(f"gpu {number}", "ok", text)
+    if (
+        len(node.gpus) > 1
+        and os.path.isdir("/dev/shm")
+        and shutil.disk_usage("/dev/shm").free < GIB
+    ):
+        text = "/dev/shm has under 1 GiB, too little for TP. Give the container `--shm-size 16g`."
+        yield Finding("shm", "warning", text)
+
+
+def _state_folder() -> Finding:
+    folder = runs_folder()
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if existing.is_dir() and os.access(existing, os.W_OK):
+        return Finding("state", "ok", str(folder))
+    return Finding("state", "failed", f"Cannot write {folder}. Set SPECTRE_HOME to another folder.")
+
+
+def _models(node: Node, settings: UpSettings) -> Iterator[Finding]:
+    usable = True
+    for name in (settings.target, *settings.draft):
+        try:
+            model = open_model(name)
+            if missing := sum(model.to_download.values()):
+                hub.check_room(model.name, model.folder, missing)
+            where = f"{gib(missing)} to download" if missing else f"in {model.folder}"
+            yield Finding("model", "ok", f"{model.name}, {where}")
+        except SpectreError as error:
+            usable = False
+            yield Finding("model", "failed", str(error))
+    if usable:
+        try:
+            models, _ = read_pair(settings)
+            for model, place in zip(models, place_pair(node, settings, models), strict=True):
+                yield Finding("placement", "ok", f"{model.name} on {place.describe()}")
+        except SpectreError as error:
+            yield Finding("placement", "failed", str(error))
+
+
+def _engine(node: Node) -> Iterator[Finding]:
+    """In a process of its own, since a broken torch or SGLang can crash on import."""
+    command = [sys.executable, "-P", "-m", ENGINE_CHECK]
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=ENGINE_TIMEOUT_S
+        )
+    except subprocess.TimeoutExpired:
+        text = f"SGLang took over {ENGINE_TIMEOUT_S} s to import. Check the disk and `nvidia-smi`."
+        yield Finding("hooks", "failed", text)
+        return
+    try:
+        last_line = done.stdout.strip().rpartition("\n")[2]
+        yield from judge_engine(msgspec.json.decode(last_line, type=EngineReport), node)
+    except msgspec.DecodeError:
+        cause, _ = diagnose(done.stderr.splitlines(), done.returncode)
+        yield Finding("hooks", "failed", f"SGLang does not import: {cause}. {REINSTALL}")
+
+
+def judge_engine(report: EngineReport, node: Node) -> Iterator[Finding]:
+    if report.hooks:
+        yield Finding("hooks", "failed", f"SGLang lacks {', '.join(report.hooks)}. {REINSTALL}")
+    else:
+        yield Finding("hooks", "ok", "SGLang has every function that spectre hooks")
+    if node.gpus and not report.cuda:
+        text = f"torch {report.torch} cannot use the GPU. Install its CUDA build; check the driver."
+        yield Finding("torch", "failed", text)

@@ -1,0 +1,128 @@
+"""The command line and environment of one worker."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from spectre_runtime.deploy.link import SECRET_VARIABLE
+from spectre_runtime.deploy.placement import Placement
+from spectre_runtime.deploy.settings import ServerSettings
+from spectre_runtime.deploy.units import commas
+from spectre_runtime.worker_spec import (
+    API_KEY_VARIABLE,
+    LINK_SECRET_VARIABLE,
+    SPEC_VARIABLE,
+    WORKER_MODULE,
+    WorkerSpec,
+    encode_spec,
+)
+
+_NOT_INHERITED = (API_KEY_VARIABLE, LINK_SECRET_VARIABLE, SECRET_VARIABLE, "SPECTRE_API_KEY")
+# On a shared GPU a drafter has little working memory, so its prefills and graphs stay small.
+_GUEST_ARGUMENTS = ("--chunked-prefill-size", "2048", "--cuda-graph-max-bs-decode", "128")
+
+
+class Secrets(Struct, frozen=True):
+    api_key: str | None = None
+    link: str | None = None
+
+    def __repr__(self) -> str:
+        return "Secrets(...)"
+
+
+class WorkerCommand(Struct, frozen=True, kw_only=True):
+    """Holds no secret, so it can be printed."""
+
+    argv: tuple[str, ...]
+    variables: dict[str, str]  # set on top of the inherited environment
+    cpus: tuple[int, ...]
+    rendezvous: str  # a file, which must not outlive the worker
+
+    def environment(self, secrets: Secrets) -> dict[str, str]:
+        inherited = {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED}
+        # Kubernetes sets this to tcp://... when a service is named sglang.
+        if not inherited.get("SGLANG_PORT", "0").isdecimal():
+            del inherited["SGLANG_PORT"]
+        hidden = {API_KEY_VARIABLE: secrets.api_key, LINK_SECRET_VARIABLE: secrets.link}
+        return inherited | self.variables | {k: v for k, v in hidden.items() if v}
+
+
+def worker_command(
+    spec: WorkerSpec,
+    folder: Path,
+    place: Placement,
+    settings: ServerSettings,
+    *,
+    port: int,
+    extra: Sequence[str] = (),
+    front: bool = True,
+) -> WorkerCommand:
+    """`front`: the settings' name, context length and memory fraction are meant for this worker."""
+    options = {
+        "--model-path": folder,
+        "--served-model-name": (front and settings.served_model_name) or spec.model,
+        "--host": settings.host,
+        "--port": port,
+        "--device": place.device,
+        "--tp-size": place.tp,
+        "--context-length": front and settings.context_length,
+        "--mem-fraction-static": place.mem_fraction or (front and settings.mem_fraction_static),
+        "--max-total-tokens": (place.device == "cpu" or place.shared) and place.kv_tokens,
+    }
+    argv = [sys.executable, "-m", WORKER_MODULE]
+    for flag, value in options.items():
+        if value:
+            argv += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+    if not (place.device == "cuda" if settings.overlap is None else settings.overlap):
+        argv.append("--disable-overlap-schedule")
+    if place.gpus and place.shared and not front:
+        argv += _GUEST_ARGUMENTS
+    variables = _gpu_variables(place) if place.gpus else _cpu_variables(place, port)
+    variables |= _local_variables(settings.host, os.environ)
+    # Torch's TCP rendezvous listens on every interface, with no password. A file has permissions.
+    rendezvous = f"{spec.run_dir}/{os.urandom(4).hex()}.rendezvous"
+    if not {"?", "#"} & set(rendezvous):  # torch reads it as a URL
+        variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{rendezvous}"
+    variables[SPEC_VARIABLE] = encode_spec(spec)
+    return WorkerCommand(
+        argv=(*argv, *extra), variables=variables, cpus=place.cpus, rendezvous=rendezvous
+    )
+
+
+def _cpu_variables(place: Placement, port: int) -> dict[str, str]:
+    each = len(place.cpus) // place.tp
+    variables = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(each)}
+    if place.tp > 1:
+        ranks = (commas(place.cpus[rank * each :][:each]) for rank in range(place.tp))
+        variables["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(ranks)
+        variables["MASTER_PORT"] = str(port)  # only names the ranks' shared memory
+    return variables
+
+
+def _gpu_variables(place: Placement) -> dict[str, str]:
+    variables = {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # the order in which NVML numbered them
+        "CUDA_VISIBLE_DEVICES": commas(gpu.mask_entry for gpu in place.gpus),
+    }
+    if place.tp > 1:  # placement has allowed for the fullest rank
+        variables["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
+    return variables
+
+
+def _local_variables(host: str, inherited: Mapping[str, str]) -> dict[str, str]:
+    """All ranks are on this machine, so their traffic keeps off the network and off proxies."""
+    direct = inherited.get("no_proxy") or inherited.get("NO_PROXY")
+    hosts = dict.fromkeys(filter(None, [direct, "localhost", "127.0.0.1", "::1", host]))
+    defaults = {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "SGLANG_HOST_IP": "127.0.0.1",
+    }
+    return {name: value for name, value in defaults.items() if name not in inherited} | {
+        "no_proxy": "*" if direct == "*" else commas(hosts),
+        "PYTHONSAFEPATH": "1",  # a folder named sglang in the working directory must not shadow it
+        "PYTHONUNBUFFERED": "1",
+    }

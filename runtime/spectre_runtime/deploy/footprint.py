@@ -1,0 +1,58 @@
+"""The memory that a model takes once it is loaded with the user's arguments."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from spectre_runtime.deploy.architecture import Architecture
+from spectre_runtime.deploy.models import Model
+from spectre_runtime.deploy.support import flag_values
+
+SCALE_OVERHEAD = 1.04  # quantised weights come with scales and zero points
+
+
+@dataclass(frozen=True)
+class Footprint:
+    name: str
+    architecture: Architecture
+    weights: int  # bytes, at the peak of loading
+    kv_token: int  # bytes for one token
+    required_tokens: int | None = None  # a context length that the user asked for
+
+    @property
+    def context(self) -> int:
+        return self.required_tokens or self.architecture.context
+
+    def kv_token_per_rank(self, tp: int) -> float:
+        """Ranks beyond the number of KV heads hold copies."""
+        return self.kv_token / min(tp, self.architecture.kv_heads)
+
+
+def footprint(
+    model: Model, device: str, arguments: Sequence[str], context_length: int | None = None
+) -> Footprint:
+    flags = flag_values(arguments)
+    dtype = flags.get("--dtype") or ("float32" if device == "cpu" else "auto")
+    width = 4 if dtype in ("float32", "float") else 2
+    kv_width = 1 if "fp8" in (flags.get("--kv-cache-dtype") or "") else width
+    asked = flags.get("--context-length") or ""
+    return Footprint(
+        name=model.name,
+        architecture=model.architecture,
+        weights=int(_weight_bytes(model, width, flags.get("--quantization"))),
+        kv_token=model.architecture.kv_values * kv_width,
+        required_tokens=int(asked) if asked.isdecimal() else context_length,
+    )
+
+
+def _weight_bytes(model: Model, width: int, quantise_as: str | None) -> float:
+    shape = model.architecture
+    if shape.quantised_bits and model.stored_bytes:
+        return model.stored_bytes
+    parameters: float = shape.embedding_parameters + shape.linear_parameters
+    if model.stored_bytes:
+        parameters = model.stored_bytes / (4 if shape.stored_float32 else 2)
+    bits = shape.quantised_bits or (quantise_as and (4 if "4" in quantise_as else 8))
+    if not bits:
+        return parameters * width
+    linear = max(parameters - shape.embedding_parameters, 0)
+    return shape.embedding_parameters * width + linear * bits / 8 * SCALE_OVERHEAD

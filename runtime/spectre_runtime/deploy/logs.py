@@ -1,0 +1,94 @@
+"""Log files: bounded in size, and without secrets or noise."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+FILE_LIMIT_BYTES = 8 * 2**20  # a log is this file and the one before it
+LINE_LIMIT_BYTES = 16 * 2**10
+SUPERVISOR = "supervisor"
+
+_PROBES = r'"GET /(ready|health|metrics|spectre/\w+) HTTP/[\d.]+" (200|503)'
+_UNUSED_DEVICES = (
+    r"Triton is not supported on current platform|Only CUDA.* support .* currently"
+    r"|Can't initialize NVML|No CUDA runtime is found|CUDA is not available"
+    r"|only intel amx backend and arm64 are supported"
+)
+
+
+def log_path(run_dir: Path, name: str) -> Path:
+    return run_dir / f"{name}.log"
+
+
+class Log:
+    def __init__(
+        self, path: Path, secrets: Iterable[str | None] = (), on_cpu: bool = False
+    ) -> None:
+        self.path = path
+        self._secrets = [secret for secret in secrets if secret]
+        self._noise = re.compile(f"{_PROBES}|{_UNUSED_DEVICES}" if on_cpu else _PROBES)
+
+    def write(self, line: str) -> str | None:
+        """Append a line, and return it as it was kept."""
+        line = line.rstrip().rpartition("\r")[2]  # of a progress bar, only its last state
+        if not line or self._noise.search(line):
+            return None
+        for secret in self._secrets:
+            line = line.replace(secret, "<redacted>")
+        # A full disk must not stall the worker, which would block on its unread output.
+        with suppress(OSError):
+            with self.path.open("a", encoding="utf-8", errors="replace") as file:
+                file.write(line + "\n")
+                full = file.tell() >= FILE_LIMIT_BYTES
+            if full:
+                os.replace(self.path, _previous(self.path))
+        return line
+
+
+class LogReader:
+    """Reads a log from its last lines on, across rotations."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._inode: int | None = None
+        self._offset = 0
+
+    def tail(self, count: int) -> list[str]:
+        lines = self._read(_previous(self.path)) + self.new_lines()
+        return lines[-count:] if count else []
+
+    def new_lines(self) -> list[str]:
+        return self._read(_previous(self.path), resume_only=True) + self._read(self.path)
+
+    def _read(self, path: Path, resume_only: bool = False) -> list[str]:
+        try:
+            with path.open("rb") as file:
+                inode = os.fstat(file.fileno()).st_ino
+                if inode != self._inode:
+                    if resume_only:
+                        return []
+                    self._inode, self._offset = inode, 0
+                file.seek(self._offset)
+                whole, newline, _ = file.read().rpartition(b"\n")
+        except FileNotFoundError:
+            return []
+        self._offset += len(whole + newline)
+        return whole.decode(errors="replace").split("\n") if newline else []
+
+
+def follow(readers: dict[str, LogReader], alive: Callable[[], bool]) -> Iterator[tuple[str, str]]:
+    """Each new line with the name of its log, until the deployment ends."""
+    while True:
+        last_pass = not alive()
+        for name, reader in readers.items():
+            yield from ((name, line) for line in reader.new_lines())
+        if last_pass:
+            return
+        time.sleep(0.25)
+
+
+def _previous(path: Path) -> Path:
+    return path.with_name(f"{path.name}.1")

@@ -1,0 +1,114 @@
+"""A model's files. All that planning needs is known before its weights are downloaded."""
+
+import json
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from spectre_runtime.deploy import hub
+from spectre_runtime.deploy.architecture import Architecture, read_architecture
+from spectre_runtime.deploy.names import hub_id
+from spectre_runtime.deploy.text_file import read_text_file
+from spectre_runtime.deploy.units import gib
+from spectre_runtime.errors import UsageError
+
+JSON_LIMIT_BYTES = 256 * 2**20
+SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+
+Report = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str  # its hub id, or its folder as given
+    folder: Path
+    architecture: Architecture
+    stored_bytes: int | None  # of its weight files
+    to_download: dict[str, int] = field(default_factory=dict)
+
+
+def open_model(name: str) -> Model:
+    """Find a model by folder, hub id or short name, and fetch all but its weights."""
+    name = name.strip()
+    if folder := _local_folder(name):
+        return _from_folder(name, folder)
+    repo = hub_id(name)
+    cached = hub.cached_snapshot(repo)
+    if cached and _has_weights(cached[1]) and any(cached[1].glob("tokenizer*")):
+        return _from_folder(*cached)
+    repo, files = hub.list_files(repo)
+    if "config.json" not in files:
+        raise UsageError(f"{repo} has no config.json. Use a model in the transformers format.")
+    folder = hub.download(repo, [file for file in files if file.endswith(SMALL_FILES)])[0].parent
+    sizes = {file: files[file] or hub.file_size(repo, file) for file in _weight_files(files)}
+    missing = {file: size for file, size in sizes.items() if not (folder / file).exists()}
+    return Model(repo, folder, _architecture(repo, folder), sum(sizes.values()) or None, missing)
+
+
+def fetch_weights(model: Model, report: Report) -> None:
+    missing = {f: size for f, size in model.to_download.items() if not (model.folder / f).exists()}
+    if missing:
+        hub.check_room(model.name, model.folder, sum(missing.values()))
+        report(f"Downloading {model.name} ({gib(sum(missing.values()))})")
+        hub.download(model.name, missing)
+    if not _has_weights(model.folder):
+        raise UsageError(
+            f"Weights are missing from {model.folder}. "
+            "It needs every *.safetensors or pytorch_model*.bin file of the model."
+        )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text_file(path, "a model's file", JSON_LIMIT_BYTES))
+    except (ValueError, RecursionError):
+        content = None
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} is not a JSON object. Download or copy the model again.")
+    return content
+
+
+def _local_folder(name: str) -> Path | None:
+    try:
+        path = Path(name).expanduser()
+        if not name or not path.exists():
+            return None
+    except (OSError, RuntimeError):  # too long for a path, or an unknown ~user
+        return None
+    if not (path / "config.json").is_file():
+        raise UsageError(f"{name} holds no config.json. Give the folder of a transformers model.")
+    return path.resolve()
+
+
+def _from_folder(name: str, folder: Path) -> Model:
+    if _has_weights(folder):
+        stored = sum((folder / file).stat().st_size for file in _weight_files(_names(folder)))
+    else:
+        stored = _weight_index(folder).get("metadata", {}).get("total_size")
+    return Model(name, folder, _architecture(name, folder), stored)
+
+
+def _architecture(name: str, folder: Path) -> Architecture:
+    return read_architecture(name, read_json(folder / "config.json"))
+
+
+def _names(folder: Path) -> list[str]:
+    return [path.name for path in folder.iterdir() if path.is_file()]
+
+
+def _weight_files(names: Collection[str]) -> list[str]:
+    """One copy of the weights: some repositories hold them in two or three formats."""
+    tensors = [name for name in names if name.endswith(".safetensors")]
+    pickles = [name for name in names if name.startswith("pytorch_model") and name.endswith(".bin")]
+    return [name for name in tensors if not name.startswith("consolidated")] or tensors or pickles
+
+
+def _weight_index(folder: Path) -> dict[str, Any]:
+    index = folder / "model.safetensors.index.json"
+    return read_json(index) if index.is_file() else {}
+
+
+def _has_weights(folder: Path) -> bool:
+    present = _weight_files(_names(folder))
+    return bool(present) and set(_weight_index(folder).get("weight_map", {}).values()) <= {*present}

@@ -1,0 +1,81 @@
+"""Where one worker runs, and how much memory it may take."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from spectre_runtime.deploy.footprint import Footprint
+from spectre_runtime.deploy.node import Gpu, Node
+from spectre_runtime.deploy.settings import Device
+from spectre_runtime.deploy.units import commas
+from spectre_runtime.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The models to place, and what the user fixed. A drafter that runs alone has no target."""
+
+    target: Footprint | None
+    drafters: tuple[Footprint, ...] = ()
+    tp: int | None = None
+    target_gpus: tuple[int, ...] | None = None
+    draft_gpus: tuple[int, ...] | None = None
+    target_cpus: tuple[int, ...] | None = None
+    draft_cpus: tuple[int, ...] | None = None
+    mem_fraction: float | None = None  # for the first model
+
+    @property
+    def models(self) -> tuple[Footprint, ...]:
+        return (self.target, *self.drafters) if self.target else self.drafters
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    device: Literal["cpu", "cuda"]
+    cpus: tuple[int, ...]
+    gpus: tuple[Gpu, ...] = ()
+    tp: int = 1
+    kv_tokens: int
+    shared: bool = False  # with another worker of this deployment
+    mem_fraction: float | None = None
+
+    def describe(self) -> str:
+        if self.gpus:
+            where = f"GPU {commas(gpu.mask_entry for gpu in self.gpus)} ({self.gpus[0].name})"
+        else:
+            where = f"CPU core{'s' * (len(self.cpus) > 1)} {commas(self.cpus)}"
+        notes = [f"TP {self.tp}"] * (self.tp > 1) + ["shared"] * self.shared
+        return ", ".join([where, *notes, f"KV for {self.kv_tokens:,} tokens"])
+
+
+def choose_device(node: Node, asked: Device, names_gpus: bool) -> Literal["cpu", "cuda"]:
+    if asked == "cpu":
+        if names_gpus:
+            raise UsageError("--target-gpus and --draft-gpus do not go with --device cpu.")
+        return "cpu"
+    if node.gpus:
+        return "cuda"
+    if asked == "cuda" or names_gpus:
+        raise UsageError(
+            f"These settings need a GPU, and none is visible: {node.why_no_gpu}. "
+            "See `spectre doctor`, or use --device cpu."
+        )
+    return "cpu"
+
+
+def chosen_cpus(node: Node, asked: tuple[int, ...] | None, flag: str) -> tuple[int, ...]:
+    if asked and not set(asked) <= set(node.cpus):
+        raise UsageError(
+            f"{flag} {commas(asked)} names a core that this process may not use. "
+            f"Choose from {commas(node.cpus)}."
+        )
+    return tuple(sorted(set(asked))) if asked else node.cpus
+
+
+def check_tp(model: Footprint, tp: int) -> None:
+    shape = model.architecture
+    if not shape.splits_across(tp):
+        sizes = [size for size in range(1, 17) if shape.splits_across(size)]
+        raise UsageError(
+            f"{model.name} has {shape.heads} attention heads and {shape.kv_heads} KV heads, "
+            f"which do not split across {tp} ranks. Use a --tp of {commas(sizes)}."
+        )

@@ -1,0 +1,54 @@
+"""Everything that a start will do, decided before any weights load."""
+
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from spectre_runtime.control.tuning import Tuning
+from spectre_runtime.deploy.command import Secrets, WorkerCommand
+from spectre_runtime.deploy.models import Model
+from spectre_runtime.deploy.placement import Placement
+
+
+class WorkerPlan(Struct, frozen=True, kw_only=True):
+    name: str
+    role: Literal["target", "drafter"]
+    model: str
+    served_as: str
+    url: str
+    endpoint: str | None = None
+    placement: Placement
+    command: WorkerCommand
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """Holds no secret, so it can be printed."""
+
+    run_dir: str
+    socket_dir: str
+    workers: tuple[WorkerPlan, ...]  # the target first, or one drafter alone
+    remote_drafters: tuple[str, ...] = ()
+    tuning: Tuning | None = None
+    setup_key: str | None = None
+    reuses_costs: bool = False
+    start_timeout: float
+    drain_timeout: float
+    drafter_wait: float = 0
+    hang_timeout: float = 0
+
+    @property
+    def front(self) -> WorkerPlan:
+        return self.workers[0]
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.run_dir)
+
+
+class Launch(Struct, frozen=True):
+    """A plan, with what it takes to carry it out."""
+
+    plan: Plan
+    secrets: Secrets
+    models: tuple[Model, ...] = ()  # whose weights must be fetched first

@@ -1,0 +1,144 @@
+"""From started processes to a deployment that has been seen to speculate."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+import httpx
+
+from spectre_runtime.client import Client, Reply, UnreachableError, auth_headers
+from spectre_runtime.deploy.models import Report
+from spectre_runtime.deploy.plan import Plan
+from spectre_runtime.errors import SpectreError
+from spectre_runtime.telemetry.snapshot import Snapshot
+from spectre_runtime.telemetry.store import save_costs
+
+POLL_S = 0.1
+LOCAL_LINK_TIMEOUT_S = 60
+WARM_UP_TOKENS = 24
+# Model-written. Between them they hold text that is easy to draft and text that is hard.
+WARM_UP_PROMPTS = (
+    "Question: A train covers 120 km in 2 hours. How fast is it going?\nAnswer: To find",
+    "def count_words(text):\n    # Return how often each word occurs.\n",
+    "The best way to learn a language is",
+    "Monday, Tuesday, Wednesday,",
+)
+
+
+class Cancelled(Exception):
+    """The supervisor no longer waits for this start."""
+
+
+class Readiness:
+    """Runs in a thread of its own, so the supervisor can watch for deaths, signals and time."""
+
+    def __init__(self, plan: Plan, api_key: str | None, report: Report) -> None:
+        self._plan = plan
+        self._api_key = api_key
+        self._report = report
+        self.cancelled = threading.Event()
+        self.waiting_for = "the servers to load"
+
+    def reach(self) -> None:
+        with httpx.Client(headers=auth_headers(self._api_key), trust_env=False) as http:
+            self._await_servers(http)
+            if self._plan.front.role == "target":
+                with closing(Client(self._plan.front.url, self._api_key)) as client:
+                    if self._await_drafters(client):
+                        self._warm_up(http, client)
+                    if self._plan.setup_key and not self._plan.reuses_costs:
+                        save_costs(self._plan.setup_key, self._patiently(client.costs))
+
+    def _await_servers(self, http: httpx.Client) -> None:
+        loading = list(self._plan.workers)
+        while loading:
+            self.waiting_for = " and ".join(f"the {worker.name}" for worker in loading) + " to load"
+            self._pause()
+            for worker in [worker for worker in loading if is_ready(http, worker.url)]:
+                self._report(f"{worker.name}: loaded")
+                loading.remove(worker)
+
+    def _await_drafters(self, client: Client) -> bool:
+        """Whether any drafter is connected. Local ones must be; a remote one may come later."""
+        self.waiting_for = "the drafters to connect"
+        began = time.monotonic()
+        while True:
+            drafters = self._patiently(client.status).drafters
+            for drafter in drafters:
+                if drafter.refusal:
+                    raise SpectreError(
+                        f"The drafter at {drafter.endpoint} cannot draft for "
+                        f"{self._plan.front.model}: {drafter.refusal}"
+                    )
+            absent = [drafter.endpoint for drafter in drafters if not drafter.connected]
+            local = [endpoint for endpoint in absent if endpoint not in self._plan.remote_drafters]
+            waited = time.monotonic() - began
+            if local and waited > LOCAL_LINK_TIMEOUT_S:
+                raise SpectreError(
+                    f"The drafter at {local[0]} never connected. See `spectre logs`."
+                )
+            if not absent or (not local and waited >= self._plan.drafter_wait):
+                break
+            self._pause()
+        for endpoint in absent:
+            self._report(
+                f"No answer from the drafter at {endpoint}; it is used as soon as it answers. "
+                "If it runs already, check the address and that both sides have the same secret."
+            )
+        return len(absent) < len(drafters)
+
+    def _warm_up(self, http: httpx.Client, client: Client) -> None:
+        self.waiting_for = "a request to go through speculation"
+        self._report("Measuring T_D, T_T and L")
+        mode = self._patiently(client.tuning).mode
+        self._patiently(lambda: client.set({"mode": "ordinary"}))
+        for sent, prompt in enumerate(WARM_UP_PROMPTS * 2, start=1):
+            self._generate(http, prompt)
+            if _is_measured(self._patiently(client.status)) and (
+                sent > 1 or self._plan.reuses_costs
+            ):
+                break
+        else:
+            if len(self._plan.workers) > 1:
+                raise SpectreError("The drafter connected, but sent no drafts. See `spectre logs`.")
+            self._report("No drafts have arrived yet: the drafter may be overloaded.")
+        self._patiently(lambda: client.set({"mode": mode}))
+
+    def _generate(self, http: httpx.Client, prompt: str) -> None:
+        sampling = {"max_new_tokens": WARM_UP_TOKENS, "temperature": 0, "ignore_eos": True}
+        try:
+            response = http.post(
+                f"{self._plan.front.url}/generate",
+                json={"text": prompt, "sampling_params": sampling},
+                timeout=self._plan.start_timeout,
+            )
+        except httpx.HTTPError as error:
+            raise SpectreError(f"The first request failed ({error}). See `spectre logs`.") from None
+        if response.is_error:
+            raise SpectreError(f"The first request failed: {response.text[:300]}")
+
+    def _patiently(self, call: Callable[[], Reply]) -> Reply:
+        while True:
+            try:
+                return call()
+            except UnreachableError:
+                self._pause()
+
+    def _pause(self) -> None:
+        """The supervisor cancels at the start's deadline, which bounds every loop here."""
+        if self.cancelled.wait(POLL_S):
+            raise Cancelled
+
+
+def is_ready(http: httpx.Client, url: str) -> bool:
+    try:
+        return http.get(f"{url}/ready", timeout=2).is_success
+    except httpx.HTTPError:
+        return False
+
+
+def _is_measured(snapshot: Snapshot) -> bool:
+    now = snapshot.speculation
+    known = (now.t_draft_ms, now.t_target_ms, now.accept_length)
+    return snapshot.totals.drafted > 0 and None not in known

@@ -1,0 +1,94 @@
+"""A worker's place in a deployment: its plan, its log, and the process that fills it now."""
+
+import time
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from spectre_runtime.deploy.backoff import Backoff
+from spectre_runtime.deploy.command import Secrets
+from spectre_runtime.deploy.diagnosis import diagnose, useful_lines
+from spectre_runtime.deploy.logs import Log, log_path
+from spectre_runtime.deploy.models import Report
+from spectre_runtime.deploy.plan import WorkerPlan
+from spectre_runtime.deploy.worker import Worker
+from spectre_runtime.errors import SpectreError, UsageError
+from spectre_runtime.telemetry.record import Process, WorkerRecord
+
+# What SGLang logs as it loads, and how progress words it.
+_MILESTONES = {"Load weight begin": "loading weights", "graph begin": "capturing CUDA graphs"}
+
+
+class Seat:
+    def __init__(self, plan: WorkerPlan, secrets: Secrets, run_dir: Path, report: Report) -> None:
+        self.plan = plan
+        self.worker: Worker | None = None
+        self.restart_at: float | None = None
+        self._secrets = secrets
+        self._report = report
+        self._backoff = Backoff()
+        self._filled_at = 0.0
+        self._milestones = dict(_MILESTONES)
+        self._log = Log(
+            log_path(run_dir, plan.name),
+            (secrets.api_key, secrets.link),
+            on_cpu=plan.placement.device == "cpu",
+        )
+
+    @property
+    def has_ended(self) -> bool:
+        return self.worker is not None and self.worker.exit_code is not None
+
+    @property
+    def is_serving(self) -> bool:
+        if self.worker is None or self.has_ended:
+            return False
+        return self.worker.has_clients(urlsplit(self.plan.url).port)
+
+    def fill(self) -> None:
+        self.worker = Worker(self.plan.command, self._secrets, self._log, self._note_milestone)
+        self._filled_at = time.monotonic()
+        self.restart_at = None
+
+    def vacate(self) -> None:
+        if self.worker:
+            self.worker.kill()
+        self.worker = None
+
+    def schedule_restart(self) -> str:
+        """Clear away a dead worker, and say what happened and what will."""
+        cause, _, _ = self._post_mortem()
+        delay = self._backoff.delay_after(time.monotonic() - self._filled_at)
+        self.restart_at = time.monotonic() + delay
+        return f"The {self.plan.name} ended: {cause}. Restarting it in {delay:.0f} s."
+
+    def failure(self, hang: str | None = None) -> SpectreError:
+        """Clear away a dead or hung worker, and explain it."""
+        bad_call = self.worker is not None and self.worker.exit_code == 2  # as argparse exits
+        cause, remedy, lines = self._post_mortem()
+        headline = hang or f"The {self.plan.name} ended: {cause.rstrip('.')}. {remedy}".strip()
+        shown = [f"  | {line}" for line in useful_lines(lines)]
+        text = "\n".join([headline, *shown, f"Its log is {self._log.path}"])
+        return UsageError(text) if bad_call else SpectreError(text)
+
+    def record(self) -> WorkerRecord:
+        return WorkerRecord(
+            name=self.plan.name,
+            role=self.plan.role,
+            model=self.plan.model,
+            url=self.plan.url,
+            endpoint=self.plan.endpoint,
+            process=Process(self.worker.pid, self.worker.started) if self.worker else None,
+            cpus=list(self.plan.placement.cpus),
+            gpus=[gpu.uuid for gpu in self.plan.placement.gpus],
+        )
+
+    def _post_mortem(self) -> tuple[str, str, list[str]]:
+        worker = self.worker
+        assert worker
+        self.vacate()
+        lines = worker.last_words()
+        return *diagnose(lines, worker.exit_code), lines
+
+    def _note_milestone(self, line: str) -> None:
+        for sign in [sign for sign in self._milestones if sign in line]:
+            self._report(f"{self.plan.name}: {self._milestones.pop(sign)}")

@@ -1,0 +1,89 @@
+"""What spectre cannot serve, refused by name before anything starts."""
+
+from collections.abc import Sequence
+from importlib import metadata
+
+from spectre_runtime.errors import SpectreError, UsageError
+
+SGLANG_VERSION = "0.5.23"
+
+# By feature, its flags. A trailing * stands for any ending.
+UNSUPPORTED = {
+    "LoRA": "--enable-lora* --lora-* --max-lora*",
+    "prefill/decode disaggregation": "--disaggregation-* --enable-pdmux --encoder-only",
+    "pipeline parallelism": "--pp-size --pipeline-parallel-size",
+    "data parallelism": "--dp-size --data-parallel-size",
+    "DP attention": "--enable-dp-attention* --attn-dp-size --attention-data-parallel-size",
+    "context parallelism": "--attn-cp-size --attention-context-parallel-size --dcp-size "
+    "--decode-context-parallel-size --enable-prefill-cp",
+    "a server that spans nodes": "--nnodes --use-ray",
+    "another speculative algorithm": "--speculative-* --decoupled-spec-*",
+    "watermarking": "--enable-watermark --watermark-*",
+    "several tokenizer workers": "--tokenizer-worker-num",
+    "gRPC": "--grpc-* --smg-grpc-mode",
+    "embedding or diffusion models": "--is-embedding --dllm-*",
+    "TLS in the worker (end it at a proxy)": "--ssl-*",
+}
+UNSUPPORTED_IN_DRAFTER = {"tensor parallelism for a drafter": "--tp-size --tensor-parallel-size"}
+
+# Placement, probes or the pair check depend on these, so they go through spectre's own settings.
+MANAGED = {
+    "--target or --draft": "--model-path --tokenizer-path",
+    "--host": "--host",
+    "--port or --draft-port": "--port",
+    "--api-key": "--api-key",
+    "--device": "--device",
+    "--tp": "--tp-size --tensor-parallel-size",
+    "--target-gpus or --draft-gpus": "--base-gpu-id --gpu-id-step",
+    "--profile": "--config",
+}
+
+_SWITCHED_OFF = ("1", "null")  # as in `--pp-size 1` and `--disaggregation-mode null`
+
+
+def check_sglang_version() -> None:
+    try:
+        found = metadata.version("sglang")
+    except metadata.PackageNotFoundError:
+        found = "not installed"
+    if found.partition("+")[0] != SGLANG_VERSION:
+        raise SpectreError(
+            f"spectre hooks into SGLang {SGLANG_VERSION}, and this environment's is {found}. "
+            f"Run `pip install sglang=={SGLANG_VERSION}`."
+        )
+
+
+def check_arguments(arguments: Sequence[str], role: str) -> None:
+    where = "--target-args" if role == "target" else "--draft-args"
+    if arguments and not arguments[0].startswith("--"):
+        raise UsageError(f"{where} starts with {arguments[0]!r}. Give SGLang's flags, as --name.")
+    unsupported = UNSUPPORTED | (UNSUPPORTED_IN_DRAFTER if role == "drafter" else {})
+    for flag, value in flag_values(arguments).items():
+        feature = _find(flag, unsupported)
+        if feature and (value not in _SWITCHED_OFF or flag.startswith("--spec")):
+            raise UsageError(
+                f"spectre does not support {feature}. Remove {flag} from {where}, "
+                "or serve with plain SGLang."
+            )
+        if not feature and (setting := _find(flag, MANAGED)):
+            raise UsageError(f"Remove {flag} from {where}, and use spectre's own {setting}.")
+
+
+def flag_values(arguments: Sequence[str]) -> dict[str, str | None]:
+    """Each flag with its first value. As in SGLang, the last mention wins."""
+    values: dict[str, str | None] = {}
+    for word, following in zip(arguments, [*arguments[1:], "--"], strict=False):
+        if word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            values[flag] = value if equals else None if following.startswith("--") else following
+    return values
+
+
+def _find(flag: str, table: dict[str, str]) -> str | None:
+    for name, patterns in table.items():
+        for pattern in patterns.split():
+            # SGLang accepts any unambiguous start of a flag, such as --pp for --pp-size.
+            shortened = len(flag) > 3 and pattern.startswith(flag)
+            if shortened or (pattern.endswith("*") and flag.startswith(pattern[:-1])):
+                return name
+    return None

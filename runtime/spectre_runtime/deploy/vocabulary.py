@@ -1,0 +1,71 @@
+"""The pair check: drafts travel as token ids, so both models must mean the same by them.
+
+Only the learned vocabulary has to match. A padded table or an added special token can cost a
+rejected draft, and can never change an answer.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from spectre_runtime.deploy.models import Model, read_json
+from spectre_runtime.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    model: str
+    tokens: dict[int, str]
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(sorted(self.tokens.items())).encode()).hexdigest()[:32]
+
+
+def read_vocabulary(model: Model) -> Vocabulary:
+    try:
+        tokens = _tokens(model.folder)
+    except (KeyError, IndexError, TypeError, ValueError, RuntimeError, OSError):
+        tokens = None
+    if not tokens:
+        raise UsageError(
+            f"{model.name} has no readable tokenizer. Its folder needs tokenizer.json, "
+            "vocab.json, tokenizer.model or a tiktoken file."
+        )
+    return Vocabulary(model.name, tokens)
+
+
+def check_pair(target: Vocabulary, drafter: Vocabulary) -> None:
+    if target.tokens == drafter.tokens:
+        return
+    ids = target.tokens.keys() | drafter.tokens.keys()
+    differing = [i for i in ids if target.tokens.get(i) != drafter.tokens.get(i)]
+    first = min(differing)
+    ours, theirs = (
+        repr(side.tokens[first]) if first in side.tokens else "unused" for side in (target, drafter)
+    )
+    raise UsageError(
+        f"{drafter.model} cannot draft for {target.model}: their tokenizers differ in "
+        f"{len(differing)} of {len(ids)} token ids (id {first} is {ours} to the target and "
+        f"{theirs} to the drafter). Choose a drafter from the target's family."
+    )
+
+
+def _tokens(folder: Path) -> dict[int, str] | None:
+    if (path := folder / "tokenizer.json").is_file():
+        vocab = read_json(path)["model"]["vocab"]
+        if isinstance(vocab, dict):
+            return {int(i): token for token, i in vocab.items()}
+        return {i: entry[0] for i, entry in enumerate(vocab)}  # Unigram: pieces with scores
+    if (path := folder / "vocab.json").is_file():
+        return {int(i): token for token, i in read_json(path).items()}
+    for path in sorted(folder.glob("*tiktoken*")):
+        if path.suffix in (".tiktoken", ".model"):
+            rows = map(str.split, path.read_text().splitlines())
+            return {int(row[1]): row[0] for row in rows if row}
+    if (path := folder / "tokenizer.model").is_file():
+        from sentencepiece import SentencePieceProcessor
+
+        pieces = SentencePieceProcessor(model_file=str(path))
+        return {i: pieces.id_to_piece(i) for i in range(pieces.get_piece_size())}
+    return None

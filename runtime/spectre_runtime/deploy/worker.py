@@ -1,0 +1,144 @@
+"""One worker: a process group that cannot outlive the process that started it."""
+
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from spectre_runtime.deploy.command import Secrets, WorkerCommand
+from spectre_runtime.deploy.logs import LINE_LIMIT_BYTES, Log
+
+REMEMBERED_LINES = 300
+LAST_WORDS_S = 30  # older lines say nothing about why it ended
+KILL_TIMEOUT_S = 10
+
+# The guard joins the worker's group and reads a pipe that only we hold. However we end, SIGKILL
+# included, the pipe closes and the guard kills the group. While it lives, the group's id cannot
+# pass to a stranger.
+_GUARD = ("/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -s KILL 0", "spectre-guard")
+
+
+class Worker:
+    def __init__(
+        self,
+        command: WorkerCommand,
+        secrets: Secrets,
+        log: Log,
+        on_line: Callable[[str], None] = lambda line: None,
+    ) -> None:
+        self._rendezvous = Path(command.rendezvous)
+        self._lines: deque[tuple[float, str]] = deque(maxlen=REMEMBERED_LINES)
+        with _on_cpus(command.cpus):
+            self._process = subprocess.Popen(
+                command.argv,
+                env=command.environment(secrets),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                process_group=0,
+                umask=0o077,  # which makes its IPC sockets private
+            )
+        self.pid = self._process.pid
+        self._guard = subprocess.Popen(
+            _GUARD,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={},
+            process_group=self.pid,
+        )
+        self.started = psutil.Process(self.pid).create_time()
+        self._reader = threading.Thread(target=self._copy_output, args=(log, on_line), daemon=True)
+        self._reader.start()
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll()
+
+    def last_words(self) -> list[str]:
+        since = time.monotonic() - LAST_WORDS_S
+        return [line for when, line in list(self._lines) if when >= since]
+
+    def has_clients(self, port: int | None) -> bool:
+        try:
+            connections = psutil.Process(self.pid).net_connections("tcp")
+        except psutil.Error:
+            return False
+        return any(
+            c.status == psutil.CONN_ESTABLISHED and c.laddr.port == port for c in connections
+        )
+
+    def ask_to_drain(self) -> None:
+        """On SIGTERM SGLang stops reporting ready, finishes its requests and exits."""
+        self._process.terminate()
+
+    def kill(self) -> None:
+        """End the whole group, and wait until its memory and ports are free."""
+        if self._guard.returncode is not None:
+            return
+        members = [process for process in psutil.process_iter() if _group(process) == self.pid]
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)  # the guard is not reaped yet, so the id is ours
+        await_end(members, KILL_TIMEOUT_S)
+        with suppress(subprocess.TimeoutExpired):  # stuck in a driver, beyond anyone's reach
+            self._guard.communicate(timeout=1)
+            self._process.wait(timeout=1)
+        self._reader.join(timeout=1)
+        self._rendezvous.unlink(missing_ok=True)
+
+    def _copy_output(self, log: Log, on_line: Callable[[str], None]) -> None:
+        assert self._process.stdout
+        with self._process.stdout as output:
+            starts_line = True
+            while data := output.readline(LINE_LIMIT_BYTES):
+                whole = data.endswith(b"\n") or len(data) < LINE_LIMIT_BYTES
+                text = data.decode(errors="replace")
+                # A line that is too long is cut at a space, so that no half of a secret stays.
+                text = text if whole else text.rpartition(" ")[0] + " [cut]"
+                if starts_line and (line := log.write(text)):
+                    self._lines.append((time.monotonic(), line))
+                    on_line(line)
+                starts_line = whole
+
+
+def await_end(processes: list[psutil.Process], timeout_s: float) -> bool:
+    """Unlike psutil's wait, this does not wait for a parent to collect a zombie."""
+    deadline = time.monotonic() + timeout_s
+    while any(map(_holds_resources, processes)):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True
+
+
+@contextmanager
+def _on_cpus(cpus: tuple[int, ...]) -> Iterator[None]:
+    """A child inherits the cores of the thread that starts it."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+def _group(process: psutil.Process) -> int | None:
+    try:
+        return os.getpgid(process.pid)
+    except OSError:
+        return None
+
+
+def _holds_resources(process: psutil.Process) -> bool:
+    try:
+        zombie = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+        return process.is_running() and not zombie
+    except psutil.Error:
+        return False

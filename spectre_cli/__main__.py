@@ -1,0 +1,3 @@
+from spectre_cli.app import main
+
+main()

@@ -1,0 +1,35 @@
+"""`spectre profiles`"""
+
+from typing import Annotated
+
+import typer
+
+from spectre_cli.connect import JsonOption
+from spectre_cli.printing import print_json, say
+from spectre_cli.profile_files import built_in_profiles, find_profile, profile_text, read_profile
+
+
+def profiles(
+    name: Annotated[str | None, typer.Argument(help="Show this one, as TOML.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the built-in profiles, or show one.
+
+    \b
+    spectre profiles
+    spectre profiles qwen3-32b > mine.toml
+    """
+    if name:
+        path = find_profile(name)
+        if as_json:
+            print_json(read_profile(path))
+        else:
+            say(profile_text(path).rstrip())
+        return
+    listed = {name: read_profile(path) for name, path in built_in_profiles().items()}
+    if as_json:
+        print_json(listed)
+        return
+    for name, values in listed.items():
+        say(f"{name:<16} {values['target']} with {values['draft']}", "bold")
+        say(f"{'':<16} {values['description']}")

@@ -1,0 +1,90 @@
+"""The flags that `up` and `drafter` share.
+
+A setting's flag is taken as text and is None when absent. `settings.py` converts it, as it does
+the environment and the profile.
+"""
+
+from typing import Annotated, Any
+
+import typer
+
+MODELS = "Models"
+SERVING = "Serving"
+SPECULATION = "Speculation"
+PLACEMENT = "Placement"
+LINK = "Shared drafters"
+LIFECYCLE = "Lifecycle"
+
+# As vLLM and SGLang spell them. They work as flags and as profile keys.
+OTHER_SPELLINGS = {
+    "tensor_parallel_size": "tp",
+    "tp_size": "tp",
+    "max_model_len": "context_length",
+    "gpu_memory_utilization": "mem_fraction_static",
+}
+
+
+def flag(panel: str, metavar: str | None, text: str, *names: str, default: object = None) -> Any:
+    text = text if default is None else f"{text} Default: {default}."
+    return typer.Option(
+        *names, metavar=metavar, help=text, rich_help_panel=panel, show_default=False
+    )
+
+
+def usual_spelling(name: str) -> str:
+    """Takes a flag's name without its dashes."""
+    key = name.replace("-", "_")
+    return OTHER_SPELLINGS.get(key, key).replace("_", "-")
+
+
+Value = str | None
+Values = list[str] | None
+Switch = bool | None
+
+Profile = Annotated[Value, flag(MODELS, "NAME|FILE", "A built-in profile or a TOML file.")]
+Host = Annotated[Value, flag(SERVING, "ADDRESS", "Where the APIs listen.", default="127.0.0.1")]
+ApiKey = Annotated[
+    Value, flag(SERVING, "KEY", "Guards every API. SPECTRE_API_KEY keeps it out of shell history.")
+]
+ServedName = Annotated[Value, flag(SERVING, "NAME", "The model's name in the API.")]
+ContextLength = Annotated[
+    Value,
+    flag(SERVING, "N", "The longest request, in tokens. Also --max-model-len."),
+]
+Device = Annotated[Value, flag(PLACEMENT, "KIND", "auto, cuda or cpu.", default="auto")]
+MemFraction = Annotated[
+    Value, flag(PLACEMENT, "SHARE", "Share of free GPU memory for weights and KV, as in SGLang.")
+]
+CpuKernel = Annotated[
+    Value, flag(PLACEMENT, "KIND", "Matrix kernel: auto, fp16, bf16 or stock.", default="auto")
+]
+Overlap = Annotated[
+    Switch, flag(PLACEMENT, None, "SGLang's overlap scheduler.", default="on a GPU only")
+]
+NativeEvery = Annotated[
+    Value, flag(LINK, "K", "A drafter's own users get a step after K draft steps.", default=10)
+]
+DraftKvShare = Annotated[
+    Value, flag(LINK, "SHARE", "The most of a drafter's KV that drafts may hold.", default=0.5)
+]
+LinkSecretFile = Annotated[
+    Value,
+    flag(LINK, "FILE", "Holds the secret that encrypts the link. Or set SPECTRE_LINK_SECRET."),
+]
+AllowInsecureLink = Annotated[
+    Switch, flag(LINK, None, "Allow TCP beyond loopback with no secret.", "--allow-insecure-link")
+]
+StartTimeout = Annotated[
+    Value, flag(LIFECYCLE, "SECONDS", "Give up on a start that takes longer.", default=1800)
+]
+DrainTimeout = Annotated[
+    Value, flag(LIFECYCLE, "SECONDS", "Time for requests to finish at a stop.", default=30)
+]
+Detach = Annotated[bool, flag(LIFECYCLE, None, "Return once ready.", "--detach", "-d")]
+DryRun = Annotated[bool, flag(LIFECYCLE, None, "Print the plan and start nothing.", "--dry-run")]
+Json = Annotated[bool, flag(LIFECYCLE, None, "Print the result alone, as JSON.", "--json")]
+
+
+def setting_flags(context: typer.Context) -> dict[str, Any]:
+    actions = ("profile", "detach", "dry_run", "as_json")
+    return {name: value for name, value in context.params.items() if name not in actions}

@@ -1,0 +1,92 @@
+"""Starting a deployment from the command line: plan, download, supervise."""
+
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+
+import msgspec
+import typer
+from setproctitle import setproctitle
+
+from spectre_cli import plan_view
+from spectre_cli.printing import print_json, say, stderr
+from spectre_cli.settings import Resolved, resolve_up
+from spectre_runtime.client import Client
+from spectre_runtime.deploy.background import BackgroundSupervisor
+from spectre_runtime.deploy.models import Report, fetch_weights
+from spectre_runtime.deploy.plan import Launch
+from spectre_runtime.deploy.planning import plan_drafter, plan_up
+from spectre_runtime.deploy.ports import next_free_port, promised_ports
+from spectre_runtime.deploy.settings import DrafterSettings, UpSettings
+from spectre_runtime.deploy.supervisor import Supervisor
+
+
+def start(
+    resolved: Resolved[UpSettings] | Resolved[DrafterSettings],
+    *,
+    detach: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    settings = resolved.settings
+    _hide_from_process_list(settings.api_key)
+    report = _progress()
+    launch = plan_up(settings) if isinstance(settings, UpSettings) else plan_drafter(settings)
+    if dry_run:
+        if as_json:
+            print_json({"settings": resolved.shown(), "plan": launch.plan})
+        else:
+            plan_view.show_dry_run(launch.plan, resolved.shown())
+        return
+    _prepare(launch, report)
+    plan_view.warn_if_open(settings)
+
+    def announce() -> None:
+        report("Ready")
+        plan_view.show_ready(launch, detached=detach, as_json=as_json)
+
+    if detach:
+        with closing(BackgroundSupervisor(launch)) as background:
+            background.await_ready(report)
+            announce()
+            background.release()
+    elif not Supervisor(launch.plan, launch.secrets, report).run(announce):
+        report("Stopped before it was ready")
+        raise typer.Exit(1)
+
+
+@contextmanager
+def temporary_deployment(
+    flags: Mapping[str, object], profile: str | None = None
+) -> Iterator[Client]:
+    """Start what `spectre up` would with these flags, on a free port, and stop it afterwards."""
+    resolved = resolve_up(flags, profile)
+    settings = resolved.settings
+    if "port" not in resolved.sources:
+        port = next_free_port(settings.host, settings.port, promised_ports())
+        settings = msgspec.structs.replace(settings, port=port)
+    report = _progress()
+    launch = plan_up(settings)
+    _prepare(launch, report)
+    with closing(BackgroundSupervisor(launch)) as background:
+        background.await_ready(report)
+        with closing(Client(launch.plan.front.url, settings.api_key)) as client:
+            yield client
+
+
+def _prepare(launch: Launch, report: Report) -> None:
+    for line in plan_view.placement_lines(launch.plan):
+        say(line, to=stderr)
+    for model in launch.models:
+        fetch_weights(model, report)
+
+
+def _progress() -> Report:
+    began = time.monotonic()
+    return lambda text: say(f"[{time.monotonic() - began:4.0f} s] {text}", to=stderr)
+
+
+def _hide_from_process_list(api_key: str | None) -> None:
+    if api_key and any(api_key in word for word in sys.argv):
+        setproctitle(" ".join(sys.argv).replace(api_key, "***"))

@@ -1,0 +1,79 @@
+"""What `up` and `drafter` print: the plan before a start, and how to use the result."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from contextlib import closing
+
+from spectre_cli.printing import print_json, say, stderr
+from spectre_cli.status_view import measurements
+from spectre_runtime.client import Client
+from spectre_runtime.deploy.link import is_loopback
+from spectre_runtime.deploy.plan import Launch, Plan
+from spectre_runtime.deploy.settings import ServerSettings
+from spectre_runtime.deploy.units import commas
+
+
+def placement_lines(plan: Plan) -> list[str]:
+    lines = [f"{w.name:<10} {w.model} on {w.placement.describe()}" for w in plan.workers]
+    return lines + [f"{'drafter':<10} remote, at {address}" for address in plan.remote_drafters]
+
+
+def show_dry_run(plan: Plan, settings: Mapping[str, Mapping[str, object]]) -> None:
+    say("Settings", "bold")
+    for key, entry in sorted(settings.items(), key=lambda item: item[1]["source"] == "default"):
+        value = (
+            "unset"
+            if entry["value"] in (None, ())
+            else json.dumps(entry["value"], ensure_ascii=False)
+        )
+        say(
+            f"  {key:<20} {value:<40} {entry['source']}",
+            "dim" if entry["source"] == "default" else None,
+        )
+    say("\nPlacement", "bold")
+    for line in placement_lines(plan):
+        say(f"  {line}")
+    for worker in plan.workers:
+        say(f"\nCommand for the {worker.name}", "bold")
+        for name, value in worker.command.variables.items():
+            say(f"  {name}={shlex.quote(value)} \\")
+        say(f"  taskset -c {commas(worker.command.cpus)} {shlex.join(worker.command.argv)}")
+
+
+def warn_if_open(settings: ServerSettings) -> None:
+    if not settings.api_key and not is_loopback(settings.host):
+        say(
+            f"warning: anyone who can reach {settings.host} can use and reconfigure these servers. "
+            "Set --api-key.",
+            "yellow",
+            to=stderr,
+        )
+
+
+def show_ready(launch: Launch, *, detached: bool, as_json: bool) -> None:
+    plan, front = launch.plan, launch.plan.front
+    snapshot = None
+    if front.role == "target":
+        with closing(Client(front.url, launch.secrets.api_key)) as client:
+            snapshot = client.status()
+    if as_json:
+        print_json(snapshot or {"model": front.model, "url": front.url, "listen": front.endpoint})
+        return
+    degraded = snapshot and snapshot.state == "degraded"
+    say("\nspectre is ready" + (", with a drafter out" if degraded else ""), "bold green")
+    for worker in plan.workers:
+        say(f"  {worker.name:<10} {worker.url}/v1  {worker.served_as}")
+    if snapshot:
+        say(f"  {'mode':<10} {snapshot.speculation.mode}")
+        say(f"  {'measured':<10} {measurements(snapshot.speculation)}")
+    else:
+        say(f"  {'drafts at':<10} {front.endpoint}  (give it to `spectre up --draft-endpoint`)")
+    message = {"role": "user", "content": "Write a Python function that reverses a string."}
+    body = json.dumps({"model": front.served_as, "messages": [message], "max_tokens": 128})
+    key = ' -H "Authorization: Bearer $SPECTRE_API_KEY"' if launch.secrets.api_key else ""
+    say("\nTry it:", "bold")
+    say(f"  curl {shlex.quote(f'{front.url}/v1/chat/completions')}{key} \\")
+    say(f"    -H 'Content-Type: application/json' \\\n    -d {shlex.quote(body)}\n")
+    watch = "`spectre monitor`" if snapshot else "`spectre logs -f`"
+    say(f"Watch it with {watch}. Stop it with {'`spectre down`' if detached else 'Ctrl-C'}.")

@@ -1,0 +1,124 @@
+"""Settings, resolved once: flags win over the environment, which wins over the profile."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from spectre_cli.flags import OTHER_SPELLINGS
+from spectre_cli.profile_files import DEFAULT_PROFILE, find_profile, read_profile, suggestion
+from spectre_cli.values import convert
+from spectre_runtime.deploy.settings import DrafterSettings, ServerSettings, UpSettings
+from spectre_runtime.errors import UsageError
+
+SettingsT = TypeVar("SettingsT", bound=ServerSettings)
+
+_DRAFTER_KEYS = ("draft", "draft_endpoint")  # whoever names any drafter names them all
+_PATH_KEYS = ("target", "draft", "model", "link_secret_file")
+
+
+@dataclass(frozen=True)
+class Resolved(Generic[SettingsT]):
+    settings: SettingsT
+    sources: dict[str, str]  # for each key that is not at its default
+
+    def shown(self) -> dict[str, dict[str, object]]:
+        values = msgspec.structs.asdict(self.settings)
+        values["api_key"] = values["api_key"] and "<redacted>"
+        return {
+            k: {"value": v, "source": self.sources.get(k, "default")} for k, v in values.items()
+        }
+
+
+@dataclass(frozen=True)
+class _Given:
+    value: object
+    source: str
+    where: str  # for an error
+
+
+def resolve_up(flags: Mapping[str, object], profile: str | None = None) -> Resolved[UpSettings]:
+    profile = profile or os.environ.get("SPECTRE_PROFILE")
+    layers = [_from_environment(UpSettings), _from_flags(flags)]
+    if profile:
+        layers.insert(0, _from_profile(UpSettings, profile))
+    if not any("target" in layer for layer in layers):
+        layers.insert(0, _from_profile(UpSettings, DEFAULT_PROFILE))
+    return _merge(UpSettings, layers)
+
+
+def resolve_drafter(flags: Mapping[str, object], profile: str | None) -> Resolved[DrafterSettings]:
+    layers = [_from_environment(DrafterSettings), _from_flags(flags)]
+    if profile:
+        layers.insert(0, _from_profile(DrafterSettings, profile))
+    if not any("model" in layer for layer in layers):
+        raise UsageError("Name the drafter's model, as in `spectre drafter --model Qwen3-0.6B`.")
+    return _merge(DrafterSettings, layers)
+
+
+def _merge(kind: type[SettingsT], layers: list[dict[str, _Given]]) -> Resolved[SettingsT]:
+    types = {field.name: field.type for field in msgspec.structs.fields(kind)}
+    values: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    for layer in layers:
+        if any(key in layer for key in _DRAFTER_KEYS):
+            values = {key: value for key, value in values.items() if key not in _DRAFTER_KEYS}
+        for key, given in layer.items():
+            values[key] = convert(given.value, types[key], given.where, secret=key == "api_key")
+            sources[key] = given.source
+    return Resolved(kind(**values), {key: sources[key] for key in values})
+
+
+def _from_flags(flags: Mapping[str, object]) -> dict[str, _Given]:
+    layer = {}
+    for key, value in flags.items():
+        if isinstance(value, list | tuple):  # a flag that may repeat
+            value = (" ".join(value) if key.endswith("_args") else list(value)) or None
+        if value is not None:
+            layer[key] = _Given(value, "flag", f"--{key.replace('_', '-')}")
+    return layer
+
+
+def _from_environment(kind: type[ServerSettings]) -> dict[str, _Given]:
+    layer = {}
+    for key in kind.__struct_fields__:
+        name = f"SPECTRE_{key.upper()}"
+        text = os.environ.get(name, "")
+        # Kubernetes sets SPECTRE_PORT=tcp://... for a service named spectre.
+        if text.strip() and not (key.endswith("port") and re.match(r"(tcp|udp|sctp)://", text)):
+            several = key in _DRAFTER_KEYS
+            value = [part.strip() for part in text.split(",")] if several else text
+            layer[key] = _Given(value, name, name)
+    return layer
+
+
+def _from_profile(kind: type[ServerSettings], name: str) -> dict[str, _Given]:
+    path = find_profile(name)
+    layer = {}
+    for written, value in read_profile(path).items():
+        key = OTHER_SPELLINGS.get(written, written)
+        if key == "description":
+            continue
+        if key not in kind.__struct_fields__:
+            hint = suggestion(key, kind.__struct_fields__, cutoff=0)
+            if isinstance(value, dict):
+                hint = " A profile has no [sections]: put its keys at the top."
+            raise UsageError(f"{path}: there is no key {written!r}.{hint}")
+        if key in layer:
+            raise UsageError(f"{path} sets {key} twice, under two spellings. Keep one.")
+        value = _beside(path, value) if key in _PATH_KEYS else value
+        layer[key] = _Given(value, f"profile {name}", f"{path}: {written}")
+    return layer
+
+
+def _beside(profile: Path, value: object) -> object:
+    """A relative path in a profile starts at the profile's folder, if it exists there."""
+    if isinstance(value, list):
+        return [_beside(profile, entry) for entry in value]
+    if isinstance(value, str) and value and os.path.exists(profile.parent / value):
+        return str(profile.parent / value)
+    return value
