@@ -13,13 +13,13 @@ from spectre_cli import plan_view
 from spectre_cli.printing import print_json, say, stderr
 from spectre_cli.settings import Resolved, resolve_up
 from spectre_runtime.client import Client
-from spectre_runtime.deploy.background import BackgroundSupervisor
-from spectre_runtime.deploy.models import Report, fetch_weights
+from spectre_runtime.deploy.models.files import Report, fetch_weights
 from spectre_runtime.deploy.plan import Launch
 from spectre_runtime.deploy.planning import plan_drafter, plan_up
 from spectre_runtime.deploy.ports import next_free_port, promised_ports
 from spectre_runtime.deploy.settings import DrafterSettings, UpSettings
-from spectre_runtime.deploy.supervisor import Supervisor
+from spectre_runtime.deploy.supervision.background import BackgroundSupervisor
+from spectre_runtime.deploy.supervision.supervisor import Supervisor
 
 
 def start(

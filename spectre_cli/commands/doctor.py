@@ -27,7 +27,7 @@ def doctor(
     """
     from spectre_cli.settings import resolve_up
     from spectre_runtime.deploy.checks import examine
-    from spectre_runtime.deploy.node import this_node
+    from spectre_runtime.deploy.placement.node import this_node
 
     settings = resolve_up({"target": target, "draft": draft}, profile).settings
     findings = []

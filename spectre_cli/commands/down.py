@@ -21,7 +21,7 @@ def down(
     as_json: JsonOption = False,
 ) -> None:
     """Stop a deployment on this machine, after its requests in flight have finished."""
-    from spectre_runtime.deploy.stopping import stop
+    from spectre_runtime.deploy.supervision.stopping import stop
 
     runs = live_runs()
     if (runs or url) and not every:

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from spectre_runtime.deploy.link import SECRET_VARIABLE
-from spectre_runtime.deploy.placement import Placement
+from spectre_runtime.deploy.placement.demand import Placement
 from spectre_runtime.deploy.settings import ServerSettings
 from spectre_runtime.deploy.units import commas
 from spectre_runtime.worker_spec import (

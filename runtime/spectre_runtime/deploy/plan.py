@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from spectre_runtime.control.tuning import Tuning
 from spectre_runtime.deploy.command import Secrets, WorkerCommand
-from spectre_runtime.deploy.models import Model
-from spectre_runtime.deploy.placement import Placement
+from spectre_runtime.deploy.models.files import Model
+from spectre_runtime.deploy.placement.demand import Placement
 
 
 class WorkerPlan(Struct, frozen=True, kw_only=True):

@@ -8,21 +8,21 @@ from pathlib import Path
 
 import msgspec
 
-from spectre_runtime.deploy.architecture import unsupported_model
 from spectre_runtime.deploy.command import Secrets, WorkerCommand, worker_command
-from spectre_runtime.deploy.cpu_placement import place_on_cpu
-from spectre_runtime.deploy.footprint import footprint
-from spectre_runtime.deploy.gpu_placement import place_on_gpus
 from spectre_runtime.deploy.link import check_listenable, link_address, read_secret, socket_folder
-from spectre_runtime.deploy.models import Model, open_model
-from spectre_runtime.deploy.node import Node, this_node
-from spectre_runtime.deploy.placement import Demand, Placement, choose_device
+from spectre_runtime.deploy.models.architecture import unsupported_model
+from spectre_runtime.deploy.models.files import Model, open_model
+from spectre_runtime.deploy.models.vocabulary import check_pair, read_vocabulary
+from spectre_runtime.deploy.placement.cpu import place_on_cpu
+from spectre_runtime.deploy.placement.demand import Demand, Placement, choose_device
+from spectre_runtime.deploy.placement.footprint import footprint
+from spectre_runtime.deploy.placement.gpu import place_on_gpus
+from spectre_runtime.deploy.placement.node import Node, this_node
 from spectre_runtime.deploy.plan import Launch, Plan, WorkerPlan
 from spectre_runtime.deploy.ports import http_url, next_free_port, promised_ports, require_port
 from spectre_runtime.deploy.runs import new_run_folder
 from spectre_runtime.deploy.settings import DrafterSettings, ServerSettings, UpSettings
 from spectre_runtime.deploy.support import check_arguments, check_sglang_version
-from spectre_runtime.deploy.vocabulary import check_pair, read_vocabulary
 from spectre_runtime.errors import UsageError
 from spectre_runtime.telemetry.store import load_costs
 from spectre_runtime.worker_spec import DrafterSpec, PlainSpec, TargetSpec

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from spectre_runtime.deploy.footprint import Footprint
-from spectre_runtime.deploy.node import Gpu, Node
-from spectre_runtime.deploy.placement import Demand, Placement, check_tp, chosen_cpus
+from spectre_runtime.deploy.placement.demand import Demand, Placement, check_tp, chosen_cpus
+from spectre_runtime.deploy.placement.footprint import Footprint
+from spectre_runtime.deploy.placement.node import Gpu, Node
 from spectre_runtime.deploy.units import GIB, commas, gib
 from spectre_runtime.errors import SpectreError, UsageError
 

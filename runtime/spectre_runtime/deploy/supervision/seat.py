@@ -4,13 +4,13 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from spectre_runtime.deploy.backoff import Backoff
 from spectre_runtime.deploy.command import Secrets
-from spectre_runtime.deploy.diagnosis import diagnose, useful_lines
-from spectre_runtime.deploy.logs import Log, log_path
-from spectre_runtime.deploy.models import Report
+from spectre_runtime.deploy.models.files import Report
 from spectre_runtime.deploy.plan import WorkerPlan
-from spectre_runtime.deploy.worker import Worker
+from spectre_runtime.deploy.supervision.backoff import Backoff
+from spectre_runtime.deploy.supervision.diagnosis import diagnose, useful_lines
+from spectre_runtime.deploy.supervision.logs import Log, log_path
+from spectre_runtime.deploy.supervision.worker import Worker
 from spectre_runtime.errors import SpectreError, UsageError
 from spectre_runtime.telemetry.record import Process, WorkerRecord
 

@@ -9,7 +9,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from spectre_runtime.deploy.models import Model, read_json
+from spectre_runtime.deploy.models.files import Model, read_json
 from spectre_runtime.errors import UsageError
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from spectre_runtime.deploy.architecture import Architecture
-from spectre_runtime.deploy.models import Model
+from spectre_runtime.deploy.models.architecture import Architecture
+from spectre_runtime.deploy.models.files import Model
 from spectre_runtime.deploy.support import flag_values
 
 SCALE_OVERHEAD = 1.04  # quantised weights come with scales and zero points

@@ -1,8 +1,8 @@
 """Placement on the CPU. By default every model gets all the cores, and they take turns."""
 
-from spectre_runtime.deploy.footprint import Footprint
-from spectre_runtime.deploy.node import Node
-from spectre_runtime.deploy.placement import Demand, Placement, check_tp, chosen_cpus
+from spectre_runtime.deploy.placement.demand import Demand, Placement, check_tp, chosen_cpus
+from spectre_runtime.deploy.placement.footprint import Footprint
+from spectre_runtime.deploy.placement.node import Node
 from spectre_runtime.deploy.units import GIB, gib
 from spectre_runtime.errors import SpectreError, UsageError
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from spectre_runtime.deploy.footprint import Footprint
-from spectre_runtime.deploy.node import Gpu, Node
+from spectre_runtime.deploy.placement.footprint import Footprint
+from spectre_runtime.deploy.placement.node import Gpu, Node
 from spectre_runtime.deploy.settings import Device
 from spectre_runtime.deploy.units import commas
 from spectre_runtime.errors import UsageError

@@ -16,12 +16,12 @@ import psutil
 
 from spectre_runtime.client import Client, UnreachableError
 from spectre_runtime.deploy.command import Secrets
-from spectre_runtime.deploy.logs import SUPERVISOR, Log, log_path
-from spectre_runtime.deploy.models import Report
+from spectre_runtime.deploy.models.files import Report
 from spectre_runtime.deploy.plan import Plan
-from spectre_runtime.deploy.readiness import Readiness
 from spectre_runtime.deploy.runs import TUNING_FILE, claim_run_folder
-from spectre_runtime.deploy.seat import Seat
+from spectre_runtime.deploy.supervision.logs import SUPERVISOR, Log, log_path
+from spectre_runtime.deploy.supervision.readiness import Readiness
+from spectre_runtime.deploy.supervision.seat import Seat
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.telemetry.record import DeploymentRecord, Process, write_record
 from spectre_runtime.telemetry.snapshot import RECENT_EVENTS, Event

@@ -8,7 +8,7 @@ from contextlib import closing
 import httpx
 
 from spectre_runtime.client import Client, Reply, UnreachableError, auth_headers
-from spectre_runtime.deploy.models import Report
+from spectre_runtime.deploy.models.files import Report
 from spectre_runtime.deploy.plan import Plan
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.telemetry.snapshot import Snapshot

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from spectre_runtime.deploy import hub
-from spectre_runtime.deploy.architecture import Architecture, read_architecture
-from spectre_runtime.deploy.names import hub_id
+from spectre_runtime.deploy.models import hub
+from spectre_runtime.deploy.models.architecture import Architecture, read_architecture
+from spectre_runtime.deploy.models.names import hub_id
 from spectre_runtime.deploy.text_file import read_text_file
 from spectre_runtime.deploy.units import gib
 from spectre_runtime.errors import UsageError

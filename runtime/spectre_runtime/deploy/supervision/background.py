@@ -14,12 +14,12 @@ from typing import Literal
 import msgspec
 
 from spectre_runtime.deploy.command import Secrets
-from spectre_runtime.deploy.models import Report
+from spectre_runtime.deploy.models.files import Report
 from spectre_runtime.deploy.plan import Launch, Plan
-from spectre_runtime.deploy.supervisor import Supervisor
+from spectre_runtime.deploy.supervision.supervisor import Supervisor
 from spectre_runtime.errors import SpectreError, UsageError
 
-MODULE = "spectre_runtime.deploy.background"
+MODULE = "spectre_runtime.deploy.supervision.background"
 RELEASE = b"release\n"
 STOP_MARGIN_S = 30
 

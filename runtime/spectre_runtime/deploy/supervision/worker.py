@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from spectre_runtime.deploy.command import Secrets, WorkerCommand
-from spectre_runtime.deploy.logs import LINE_LIMIT_BYTES, Log
+from spectre_runtime.deploy.supervision.logs import LINE_LIMIT_BYTES, Log
 
 REMEMBERED_LINES = 300
 LAST_WORDS_S = 30  # older lines say nothing about why it ended

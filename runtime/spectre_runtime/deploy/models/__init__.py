@@ -1,0 +1,1 @@
+"""Finding models and reading what they are, without loading them."""

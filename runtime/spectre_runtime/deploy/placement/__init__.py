@@ -1,0 +1,1 @@
+"""Which devices each model gets, and how much of their memory."""

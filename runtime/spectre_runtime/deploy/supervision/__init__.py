@@ -1,0 +1,1 @@
+"""Running workers: starting, watching, restarting and stopping them."""
