@@ -25,6 +25,7 @@ Then, with `spectre up` running:
 
 import argparse
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -67,6 +68,7 @@ def parse_arguments() -> argparse.Namespace:
         help="what to run: plain, draft (the best flags known for the load), or draft:N_MAX:P_MIN "
         "(default: %(default)s)",
     )
+    add("--llama-args", type=shlex.split, default=[], help="passed on: --llama-args=--kv-unified")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)), help="default: every core")
     add("--slot-context", type=int, default=1024, help="tokens in a slot (default: %(default)s)")
     add("--modes", default="auto", help="as in spectre bench, like the options below")
@@ -119,6 +121,7 @@ def llama_server(arguments: argparse.Namespace, setting: str, load: Load) -> Ite
         # No prompt is reused, so saving prompts for later would only cost it time.
         *("--cache-ram", "0"),
         *draft_flags(setting, arguments.draft, load),
+        *arguments.llama_args,
     ]
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryFile() as log:

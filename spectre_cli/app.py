@@ -12,6 +12,7 @@ from spectre_cli.commands.down import down
 from spectre_cli.commands.drafter import drafter
 from spectre_cli.commands.logs import logs
 from spectre_cli.commands.monitor import monitor
+from spectre_cli.commands.profile import profile
 from spectre_cli.commands.profiles import profiles
 from spectre_cli.commands.set import set_
 from spectre_cli.commands.status import status
@@ -32,7 +33,7 @@ app = typer.Typer(
 GROUPS = {
     "Serve": (up, drafter, down),
     "Watch and steer": (status, monitor, set_, logs),
-    "Measure": (bench,),
+    "Measure": (bench, profile),
     "Set up": (doctor, profiles),
 }
 for panel, commands in GROUPS.items():

@@ -104,7 +104,7 @@ def bench(
 ) -> None:
     """Run a workload in several modes, side by side.
 
-    Modes are switched on the running deployment, and its settings are restored afterwards.
+    Modes are switched on the running deployment, and switched back after.
     """
     from spectre_cli import bench_options
     from spectre_cli.reports.delivery import deliver_bench, open_dataset

@@ -5,12 +5,14 @@ from pathlib import Path
 
 from spectre_cli.printing import print_json, say, stderr
 from spectre_cli.reports.bench import print_bench
+from spectre_cli.reports.profile import print_profile
 from spectre_cli.reports.progress import TerminalProgress
 from spectre_runtime.client import Client
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.measure.bench import Bench
 from spectre_runtime.measure.bench_plan import BenchPlan, BenchResult
 from spectre_runtime.measure.dataset import Dataset, read_dataset
+from spectre_runtime.measure.profile import Profiler, Sweep
 from spectre_runtime.telemetry.store import write_json
 
 
@@ -51,3 +53,17 @@ def deliver_bench(
     if failed := sum(c.service.failed + (c.native.failed if c.native else 0) for c in cells):
         raise SpectreError(f"{failed} requests failed. The result gives each cell's first error.")
     return bench.result
+
+
+def deliver_profile(
+    client: Client, dataset: Dataset, sweep: Sweep, output: Path | None, as_json: bool
+) -> None:
+    progress = TerminalProgress()
+    profiler = Profiler(client, dataset, sweep, progress)
+    try:
+        profiler.run(saving_to(output))
+    finally:
+        progress.clear()
+        if profiler.result.sweep:
+            saving_to(output)(profiler.result)
+            (print_json if as_json else print_profile)(profiler.result)

@@ -8,7 +8,10 @@ from spectre_runtime.telemetry.measurements import Costs
 from spectre_runtime.telemetry.sweep import SweepPoint
 
 COSTS = Costs(verify_ms={1: 200.0, 4: 240.0}, draft_ms={1: 20.0}, agreement=0.8)
-SWEEP = [SweepPoint(context=64, batch=1, gamma=1, t_target_ms=200.0)]
+TIMES = {"round_ms": 201.0, "t_target_ms": 200.0, "wait_ms": 0.0, "prefill_ms_per_token": 9.0}
+SWEEP = [
+    SweepPoint(context=0, prompt_tokens=40, batch=1, gamma=1, rounds=6, verified_tokens=1, **TIMES)
+]
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,185 @@
+"""Sweeps context length, batch size and γ on a running deployment."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from spectre_runtime.client import Client
+from spectre_runtime.control.tuning import GAMMA_LIMIT
+from spectre_runtime.errors import SpectreError, UsageError
+from spectre_runtime.measure.dataset import Dataset
+from spectre_runtime.measure.endpoint import find_endpoint
+from spectre_runtime.measure.held_batch import SETTLING_ROUNDS, BatchEnded, BatchTooLarge, HeldBatch
+from spectre_runtime.measure.load import Load, Traffic
+from spectre_runtime.measure.padding import padded, prompt_length
+from spectre_runtime.measure.prediction import BreakEven, Engine, Prediction, break_evens, predict
+from spectre_runtime.measure.progress import Progress
+from spectre_runtime.measure.rows import Prompt
+from spectre_runtime.measure.stream import Generation
+from spectre_runtime.measure.variants import check_width, settings_restored
+from spectre_runtime.telemetry.measurements import Costs
+from spectre_runtime.telemetry.snapshot import Device, Snapshot
+from spectre_runtime.telemetry.store import save_profile
+from spectre_runtime.telemetry.sweep import SweepPoint
+
+PROFILE_SCHEMA = 1
+DEFAULT_GAMMAS = (2, 4, 6)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    """What is None takes a default that suits the device."""
+
+    batches: Sequence[int] | None = None
+    gammas: Sequence[int] | None = None
+    contexts: Sequence[int] | None = None
+    rounds: int | None = None
+    output_tokens: int = 128
+
+
+class ProfileResult(msgspec.Struct, kw_only=True):
+    schema: int = PROFILE_SCHEMA
+    complete: bool = False
+    time: float
+    target: str
+    drafters: list[str | None]
+    setup_key: str | None
+    devices: list[Device]
+    dataset: str
+    sweep: list[SweepPoint] = []
+    predictions: list[Prediction] = []
+    break_even: list[BreakEven] = []
+    costs: Costs | None = None
+    saved_to: str | None = None
+    notes: list[str] = []
+
+
+class Profiler:
+    """`result` holds every finished point at any moment."""
+
+    def __init__(
+        self, client: Client, dataset: Dataset, sweep: Sweep, progress: Progress | None = None
+    ) -> None:
+        self._client, self._dataset, self._progress = client, dataset, progress or Progress()
+        snapshot = client.status()
+        if snapshot.state != "ready":
+            raise SpectreError(f"The deployment is {snapshot.state}. Profile it when it is ready.")
+        on_gpu = any(device.kind == "gpu" and device.roles for device in snapshot.devices)
+        self._loads = _loads(sweep, on_gpu)
+        # Only `auto` drafts branches, so it runs last to show how often they hit.
+        self._gammas = [1, *_gammas(sweep, client, snapshot), None]
+        self._rounds = sweep.rounds or (24 if on_gpu else 6)
+        self._output_tokens = sweep.output_tokens
+        self._on_gpu = on_gpu
+        self._kv_capacity = snapshot.target.kv_capacity
+        self._target = find_endpoint(client.url, client.api_key)
+        self._context_limit = self._target.call("/v1/models")["data"][0]["max_model_len"]
+        self.result = ProfileResult(
+            time=time.time(),
+            target=snapshot.target.model,
+            drafters=[drafter.model for drafter in snapshot.drafters],
+            setup_key=snapshot.setup_key,
+            devices=snapshot.devices,
+            dataset=dataset.name,
+        )
+
+    def run(self, on_result: Callable[[ProfileResult], None] = lambda _: None) -> ProfileResult:
+        result = self.result
+        prompts = itertools.cycle(self._dataset.prompts)  # each batch sees other prompts
+        with settings_restored(self._client):
+            for number, (context, batch) in enumerate(self._loads, 1):
+                load = f"{batch} at once" + (f", context {context}" if context else "")
+                self._progress.begin(f"[{number}/{len(self._loads)}] {load}", len(self._gammas))
+                obstacle = self._measure(context, list(itertools.islice(prompts, batch)))
+                if obstacle:
+                    result.notes.append(f"Skipped {load}: {obstacle}.")
+                result.predictions = predict(result.sweep, self._engine(), self._output_tokens)
+                result.break_even = break_evens(result.predictions)
+                if result.sweep:
+                    on_result(result)
+                self._progress.finish("skipped" if obstacle else "done")
+        if not result.sweep:
+            raise UsageError(f"{result.notes[0]} Use a smaller --batch or --context.")
+        result.costs, result.complete = self._client.costs(), True
+        if result.setup_key:
+            result.saved_to = str(save_profile(result.setup_key, result.costs, result.sweep))
+        return result
+
+    def _engine(self) -> Engine:
+        snapshot = self._client.status()
+        return Engine(
+            costs=self._client.costs(),
+            widths=snapshot.speculation.widths,
+            ragged=not self._on_gpu,
+            shared_device=any(drafter.shares_device for drafter in snapshot.drafters),
+            link_ms=max((drafter.link_ms or 0.0 for drafter in snapshot.drafters), default=0.0),
+        )
+
+    def _measure(self, context: int, prompts: list[Prompt]) -> str | None:
+        """Measure every γ with these prompts as the batch, or say what stood in the way."""
+        too_long = f"the prompts leave too little of the context of {self._context_limit} tokens"
+        if context >= self._context_limit:
+            return too_long
+        prompts = padded(self._target, prompts, context)
+        lengths = [prompt_length(self._target, prompt) for prompt in prompts]
+        room = self._context_limit - max(lengths) - 2 * GAMMA_LIMIT
+        if room < self._rounds:
+            return too_long
+        if self._kv_capacity:
+            room = min(room, (self._kv_capacity - sum(lengths)) // len(prompts) - 2 * GAMMA_LIMIT)
+        if room < self._rounds:
+            return "the batch does not fit the target's KV cache"
+
+        points: list[SweepPoint] = []
+
+        def keep(point: SweepPoint) -> None:
+            points.append(point)
+            self.result.sweep.append(point)
+            self._progress.advance()
+
+        # Rounds go on between two looks at the status, and the faster they are, the more of them.
+        max_tokens = (
+            2
+            * (self._rounds + SETTLING_ROUNDS + 2)
+            * sum(gamma or GAMMA_LIMIT // 2 for gamma in self._gammas)
+        )
+        while remaining := self._gammas[len(points) :]:
+            generation = Generation(max_tokens=min(max_tokens, room), ignore_eos=True)
+            load = Load(requests=len(prompts), concurrency=len(prompts))
+            traffic = Traffic(self._target, prompts, generation, load)
+            if not self._target.flush_cache():
+                raise SpectreError("The target is serving other clients. Profile it when idle.")
+            try:
+                HeldBatch(self._client, traffic, context, self._rounds).measure(remaining, keep)
+            except BatchTooLarge:
+                return "the target does not run that many requests together"
+            except BatchEnded:
+                if max_tokens >= room and remaining == self._gammas[len(points) :]:
+                    return "the requests ran out of room before every γ was measured"
+                max_tokens *= 4
+        return None
+
+
+def _loads(sweep: Sweep, on_gpu: bool) -> list[tuple[int, int]]:
+    contexts = sweep.contexts or ((0, 2048) if on_gpu else (0, 512))
+    batches = sweep.batches or ((1, 8, 32, 128) if on_gpu else (1, 4, 12))
+    loads = sorted(set(itertools.product(contexts, batches)))
+    if on_gpu or sweep.contexts or sweep.batches:
+        return loads
+    # A CPU would spend longer on this one's prefill than on the rest of the sweep.
+    return loads[:-1]
+
+
+def _gammas(sweep: Sweep, client: Client, snapshot: Snapshot) -> list[int]:
+    speculation = snapshot.speculation
+    max_gamma = speculation.max_gamma or GAMMA_LIMIT
+    if sweep.gammas is None:
+        offered = [w for w in speculation.widths or range(max_gamma + 1) if w > 1]
+        return sorted({min(offered, key=lambda w: (abs(w - g), -w)) for g in DEFAULT_GAMMAS})
+    for gamma in sweep.gammas:
+        client.tuning().changed({"gamma": gamma}, max_gamma)
+        check_width(gamma, speculation)
+    return sorted(set(sweep.gammas))

@@ -1,0 +1,97 @@
+"""`spectre profile`: what rounds cost, and which plan is best for each load."""
+
+from contextlib import AbstractContextManager, closing
+from typing import Annotated, Any
+
+import typer
+
+from spectre_cli.connect import ApiKeyOption, JsonOption, NoDeploymentError, UrlOption, connect
+from spectre_cli.measure_options import (
+    DatasetOption,
+    OutputOption,
+    number_list,
+    stop_like_ctrl_c,
+    writable_output,
+)
+from spectre_cli.printing import say, stderr
+from spectre_runtime.client import Client
+from spectre_runtime.control.tuning import GAMMA_LIMIT, MIN_GAMMA
+from spectre_runtime.errors import UsageError
+
+MAX_CONTEXT = 2**20
+
+
+def _sweep(metavar: str, help: str, **settings: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, rich_help_panel="Sweep", **settings)
+
+
+def _start(metavar: str, help: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel="Start a deployment")
+
+
+def profile(
+    batch: Annotated[
+        str | None, _sweep("LIST", "Requests at once. Default: 1,4,12; on a GPU 1,8,32,128.")
+    ] = None,
+    gamma: Annotated[str | None, _sweep("LIST", "Widths. Default: 2,4,6 or the nearest.")] = None,
+    context: Annotated[
+        str | None,
+        _sweep("LIST", "Pad prompts to this many tokens. Default: 0,512; on a GPU 0,2048."),
+    ] = None,
+    rounds: Annotated[
+        int | None, _sweep("N", "For each point. Default: 6; on a GPU 24.", min=1, max=1000)
+    ] = None,
+    max_tokens: Annotated[
+        int, _sweep("N", "The answer length to predict for.", min=1, max=MAX_CONTEXT)
+    ] = 128,
+    dataset: DatasetOption = None,
+    target: Annotated[str | None, _start("MODEL", "As in `spectre up`.")] = None,
+    draft: Annotated[list[str] | None, _start("MODEL", "As in `spectre up`.")] = None,
+    up_profile: Annotated[
+        str | None, _start("NAME|FILE", "As in `spectre up`; holds any other setting.", "--profile")
+    ] = None,
+    output: OutputOption = None,
+    url: UrlOption = None,
+    api_key: ApiKeyOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure T_D, T_T and L; report r* and the best plan for each batch size.
+
+    With no deployment running, or with models named, it starts its own.
+    The result is saved for the next `spectre up` of the same setup.
+    """
+    from spectre_cli.reports.delivery import deliver_profile, open_dataset
+    from spectre_runtime.measure.load import MAX_IN_FLIGHT
+    from spectre_runtime.measure.profile import Sweep
+
+    sweep = Sweep(
+        batches=None if batch is None else number_list("--batch", batch, 1, MAX_IN_FLIGHT),
+        gammas=None if gamma is None else number_list("--gamma", gamma, MIN_GAMMA, GAMMA_LIMIT),
+        contexts=None if context is None else number_list("--context", context, 0, MAX_CONTEXT),
+        rounds=rounds,
+        output_tokens=max_tokens,
+    )
+    output = writable_output(output, dataset)
+    prompts = open_dataset(dataset)
+    stop_like_ctrl_c()
+    with _deployment(url, api_key, target, draft, up_profile) as client:
+        deliver_profile(client, prompts, sweep, output, as_json)
+
+
+def _deployment(
+    url: str | None,
+    api_key: str | None,
+    target: str | None,
+    draft: list[str] | None,
+    up_profile: str | None,
+) -> AbstractContextManager[Client]:
+    if not (target or draft or up_profile):
+        try:
+            return closing(connect(url, api_key))
+        except NoDeploymentError:
+            say("No deployment runs here, so one is started for the sweep.", to=stderr)
+    elif url:
+        raise UsageError("Give --url for a running deployment or models to start one, not both.")
+    from spectre_cli.launch import temporary_deployment
+
+    return temporary_deployment({"target": target, "draft": draft, "api_key": api_key}, up_profile)
