@@ -1,0 +1,81 @@
+"""Two-layer random models with SmolLM2's tokenizer, for tests that real weights add nothing to."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy
+from huggingface_hub import snapshot_download
+from safetensors.numpy import save_file
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 49152
+HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, INNER, LAYERS = 64, 4, 2, 32, 128, 2
+ARCHITECTURES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+
+
+def tiny_model(folder, family="llama", *, seed=0, noise=0.0, vocabulary=VOCABULARY, context=2048):
+    """The same seed gives the same weights. `noise` makes a drafter that errs now and then."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    head_size = HIDDEN // HEADS if family == "qwen2" else HEAD_SIZE
+    config = {
+        "architectures": [f"{ARCHITECTURES[family]}ForCausalLM"],
+        "model_type": family,
+        "vocab_size": vocabulary,
+        "hidden_size": HIDDEN,
+        "intermediate_size": INNER,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": HEADS,
+        "num_key_value_heads": KV_HEADS,
+        "head_dim": head_size,
+        "hidden_act": "silu",
+        "max_position_embeddings": context,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 10000.0,
+        "tie_word_embeddings": False,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "dtype": "float16",
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(_weights(family, head_size, seed, noise, vocabulary), folder / "model.safetensors")
+    source = snapshot_download(SMOL, allow_patterns=["tokenizer*.json"])
+    for file in Path(source).glob("tokenizer*.json"):
+        shutil.copyfile(file, folder / file.name)
+    return folder
+
+
+def _weights(family, head_size, seed, noise, vocabulary):
+    base, disturbance = numpy.random.default_rng(seed), numpy.random.default_rng(seed + 1000)
+
+    def random(*shape, scale=None):
+        values = base.standard_normal(shape) + noise * disturbance.standard_normal(shape)
+        return values * (scale or shape[-1] ** -0.5)
+
+    def padded(table):
+        return numpy.pad(table, ((0, vocabulary - VOCABULARY), (0, 0)))
+
+    weights = {
+        "model.embed_tokens.weight": padded(random(VOCABULARY, HIDDEN, scale=1.0)),
+        # Sharp enough that sampling has favourites, as with a trained model.
+        "lm_head.weight": padded(random(VOCABULARY, HIDDEN, scale=1.0)),
+        "model.norm.weight": numpy.ones(HIDDEN),
+    }
+    for layer in range(LAYERS):
+        parts = {
+            "input_layernorm.weight": 1 + random(HIDDEN),
+            "post_attention_layernorm.weight": 1 + random(HIDDEN),
+            "self_attn.o_proj.weight": random(HIDDEN, HEADS * head_size),
+            "mlp.gate_proj.weight": random(INNER, HIDDEN),
+            "mlp.up_proj.weight": random(INNER, HIDDEN),
+            "mlp.down_proj.weight": random(HIDDEN, INNER),
+        }
+        for name, heads in (("q", HEADS), ("k", KV_HEADS), ("v", KV_HEADS)):
+            parts[f"self_attn.{name}_proj.weight"] = random(heads * head_size, HIDDEN, scale=0.2)
+            if family == "qwen2":
+                parts[f"self_attn.{name}_proj.bias"] = random(heads * head_size)
+            if family == "qwen3" and name != "v":
+                parts[f"self_attn.{name}_norm.weight"] = 1.5 + random(head_size)
+        weights |= {f"model.layers.{layer}.{name}": value for name, value in parts.items()}
+    return {name: value.astype(numpy.float16) for name, value in weights.items()}
