@@ -14,3 +14,8 @@ class Average:
 
     def get(self, default: float) -> float:
         return default if self.value is None else self.value
+
+    @property
+    def milliseconds(self) -> float | None:
+        """For an average of seconds."""
+        return None if self.value is None else self.value * 1e3

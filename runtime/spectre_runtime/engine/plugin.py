@@ -1,6 +1,11 @@
 """Entry points. They load in every SGLang process, and act only in those that spectre starts."""
 
+import traceback
+
+from spectre_runtime.engine.fatal import fatal
 from spectre_runtime.worker_spec import current_spec
+
+installed = False
 
 
 def cpu_platform() -> str | None:
@@ -11,8 +16,15 @@ def cpu_platform() -> str | None:
 
 
 def register_hooks() -> None:
+    global installed
     spec = current_spec()
-    if spec is not None:
+    if spec is None:
+        return
+    try:
         from spectre_runtime.engine.hooks import install
 
         install(spec)
+    except Exception as error:
+        traceback.print_exc()
+        fatal(f"spectre cannot extend this SGLang ({error}). Install sglang==0.5.23, unmodified.")
+    installed = True

@@ -1,6 +1,5 @@
 """A conductor's state as a snapshot. It only reads, so it may run beside a round."""
 
-from spectre_runtime.control.average import Average
 from spectre_runtime.control.formulas import critical_rollback_ratio
 from spectre_runtime.protocol.target_end import TargetEnd
 from spectre_runtime.rounds.conductor import Conductor
@@ -32,7 +31,7 @@ def _speculation(conductor: Conductor) -> Speculation:
     tally, tuning, plan = conductor.tally, conductor.tuning, conductor.plan
     widths = list(conductor.outlook.widths)
     gamma = plan.width if tuning.mode == "auto" and plan and plan.width > 1 else tuning.gamma
-    t_draft, t_target = _ms(tally.t_draft), _ms(tally.t_target)
+    t_draft, t_target = tally.t_draft.milliseconds, tally.t_target.milliseconds
     length = tally.accept_length.value
     r_star = None
     if t_draft and t_target and length:
@@ -85,8 +84,8 @@ def _drafter(end: TargetEnd, endpoint: str, shares_device: bool) -> Drafter:
         retry_in_rounds=end.breaker.rounds_left if end.breaker.state == "open" else None,
         requests=len(requests),
         compressed_requests=sum(bool(request.hidden) for request in requests),
-        link_ms=_ms(end.pace.link),
-        prefill_ms_per_token=_ms(end.pace.prefill),
+        link_ms=end.pace.link.milliseconds,
+        prefill_ms_per_token=end.pace.prefill.milliseconds,
     )
     if load and end.connected:
         drafter.draft_kv_tokens, drafter.kv_capacity = load.draft_kv_tokens, load.kv_capacity
@@ -99,7 +98,3 @@ def _drafter(end: TargetEnd, endpoint: str, shares_device: bool) -> Drafter:
             time_share=load.native_time_share,
         )
     return drafter
-
-
-def _ms(seconds: Average) -> float | None:
-    return None if seconds.value is None else seconds.value * 1e3

@@ -1,0 +1,31 @@
+"""The SGLang arguments that each kind of worker needs. The user's own come later, and win."""
+
+from spectre_runtime.worker_spec import DrafterSpec, TargetSpec, WorkerSpec
+
+ALGORITHM = "SPECTRE"
+CPU_ATTENTION = "spectre_cpu"
+
+# Small enough that a long prompt on one side holds the other up for about a round, no more.
+_CPU_TARGET_CHUNK = 512
+_CPU_DRAFTER_CHUNK = 128
+_GPU_DRAFTER_CHUNK = 2048
+
+
+def default_arguments(spec: WorkerSpec) -> list[str]:
+    arguments = ["--sleep-on-idle", "--uvicorn-access-log-exclude-prefixes"]
+    arguments += ["/spectre", "/ready", "/health", "/metrics"]
+    arguments += ["--device", spec.device]
+    drafts = isinstance(spec, DrafterSpec)
+    if spec.device == "cpu":
+        chunk = _CPU_DRAFTER_CHUNK if drafts else _CPU_TARGET_CHUNK
+        arguments += ["--dtype", "float32", "--attention-backend", CPU_ATTENTION]
+        arguments += ["--disable-cuda-graph", "--skip-server-warmup"]
+        arguments += ["--chunked-prefill-size", str(chunk)]
+    elif drafts:
+        arguments += ["--chunked-prefill-size", str(_GPU_DRAFTER_CHUNK)]
+    if isinstance(spec, TargetSpec):
+        arguments += ["--speculative-algorithm", ALGORITHM]
+        arguments += ["--speculative-num-draft-tokens", str(spec.max_gamma)]
+        arguments += ["--speculative-num-steps", str(spec.max_gamma - 1)]
+        arguments += ["--speculative-eagle-topk", "1"]  # or Blackwell loses its default backend
+    return arguments

@@ -1,0 +1,141 @@
+"""Attention on processors: prefill, decode and verification, with any width for each request.
+
+Indices and masks are worked out once for a pass, and every layer reuses them.
+"""
+
+from itertools import accumulate
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from torch.nn.functional import embedding_bag, scaled_dot_product_attention
+
+from spectre_runtime.engine.fatal import fatal
+
+# From this many queries a sequence, copying its KV into one block beats reading it in place.
+_DENSE_QUERIES = 4
+
+
+class _Dense:
+    """Gathers each sequence's KV and runs torch's fused attention on it."""
+
+    def __init__(
+        self, table: torch.Tensor, rows: list[int], cached: list[int], new: list[int]
+    ) -> None:
+        self._sequences = []
+        for row, held, count, end in zip(rows, cached, new, accumulate(new), strict=True):
+            mask = torch.full((count, held + count), -torch.inf).triu_(held + 1)
+            self._sequences.append(
+                (slice(end - count, end), table[row, : held + count].long(), mask)
+            )
+
+    def __call__(
+        self, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        outputs = [
+            scaled_dot_product_attention(
+                q[None, span].transpose(1, 2),
+                keys.index_select(0, slots)[None].transpose(1, 2),
+                values.index_select(0, slots)[None].transpose(1, 2),
+                mask.to(q.dtype),
+                scale=scale,
+                enable_gqa=True,
+            )[0].transpose(0, 1)
+            for span, slots, mask in self._sequences
+        ]
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1)
+
+
+class _InPlace:
+    """Reads KV where it lies, for the whole batch at once: a sampled product, then a weighted sum."""
+
+    def __init__(
+        self, table: torch.Tensor, rows: list[int], cached: list[int], new: list[int]
+    ) -> None:
+        sequences = list(zip(rows, cached, new, strict=True))
+        seen = torch.tensor([held + i + 1 for _, held, count in sequences for i in range(count)])
+        query_rows = torch.tensor([row for row, _, count in sequences for _ in range(count)])
+        slots = table[query_rows, : int(seen.max())].long()
+        unseen = torch.arange(slots.shape[1]) >= seen[:, None]
+        self._slots = torch.where(unseen, slots[:, :1], slots)
+        self._mask = torch.zeros(slots.shape).masked_fill_(unseen, -torch.inf)
+        self._layouts: dict[tuple[int, int], tuple[torch.Tensor, ...]] = {}
+
+    def __call__(
+        self, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        tokens, heads, size = q.shape
+        shape = (heads, keys.shape[1])
+        if shape not in self._layouts:
+            self._layouts[shape] = self._layout(heads, keys.shape[1], keys.shape[0])
+        pattern, columns, offsets = self._layouts[shape]
+        scores = torch.sparse.sampled_addmm(
+            pattern, q.reshape(-1, size), keys.view(-1, size).t(), alpha=scale
+        )
+        weights = scores.values().view(tokens * heads, -1).softmax(-1).view(-1)
+        table = values.view(-1, values.shape[2])
+        mixed = embedding_bag(columns, table, offsets, mode="sum", per_sample_weights=weights)
+        return mixed.view(tokens, -1)
+
+    def _layout(self, heads: int, kv_heads: int, capacity: int) -> tuple[torch.Tensor, ...]:
+        tokens, longest = self._slots.shape
+        kv_head = torch.arange(heads) // (heads // kv_heads)
+        columns = (self._slots[:, None] * kv_heads + kv_head[:, None]).view(-1)
+        starts = torch.arange(tokens * heads + 1) * longest
+        mask = self._mask[:, None].expand(-1, heads, -1).reshape(-1)
+        size = (tokens * heads, capacity * kv_heads)
+        pattern = torch.sparse_csr_tensor(starts, columns, mask, size, check_invariants=False)
+        return pattern, columns, starts[:-1]
+
+
+class CpuAttention(AttentionBackend):
+    def __init__(self, runner: Any) -> None:
+        super().__init__()
+        self.req_to_token_pool = runner.req_to_token_pool
+        self.token_to_kv_pool = runner.token_to_kv_pool
+        self._is_float32 = runner.kv_cache_dtype == torch.float32
+        if (
+            runner.kv_cache_dtype != runner.dtype
+            or runner.use_mla_backend
+            or runner.sliding_window_size
+        ):
+            fatal(
+                "on the CPU spectre needs full multi-head attention, with KV in the model's own "
+                "type. Drop --kv-cache-dtype, or choose another model."
+            )
+        self._buffers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def support_triton(self) -> bool:
+        return False
+
+    def init_forward_metadata(self, batch: Any) -> None:
+        lengths = batch.seq_lens.tolist()
+        if batch.forward_mode.is_decode():
+            cached, new = [length - 1 for length in lengths], [1] * len(lengths)
+        elif batch.forward_mode.is_target_verify():
+            verify = batch.spec_info
+            cached, new = lengths, verify.widths or [verify.draft_token_num] * len(lengths)
+        else:
+            cached, new = batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu
+        narrow = sum(new) < _DENSE_QUERIES * len(new)
+        even = (max(cached) + 1) * len(cached) <= 2 * sum(lengths)  # or padding outweighs the gain
+        method = _InPlace if narrow and even and self._is_float32 else _Dense
+        table, rows = self.req_to_token_pool.req_to_token, batch.req_pool_indices.tolist()
+        self._attend = method(table, rows, cached, new)
+        self._slots = batch.out_cache_loc
+
+    def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layer: Any) -> torch.Tensor:
+        """Store the new KV, then attend. Each input is [tokens, heads, size]."""
+        if layer.layer_id not in self._buffers:
+            self._buffers[layer.layer_id] = self.token_to_kv_pool.get_kv_buffer(layer.layer_id)
+        keys, values = self._buffers[layer.layer_id]
+        keys.index_copy_(0, self._slots, k)
+        values.index_copy_(0, self._slots, v)
+        return self._attend(q, keys, values, layer.scaling)
+
+    def forward_extend(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layer: Any, *_: Any, **__: Any
+    ) -> torch.Tensor:
+        return self.attend(q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim), k, v, layer)
+
+    forward_decode = forward_extend

@@ -1,0 +1,55 @@
+"""Stand-ins for the few places where SGLang reaches for a GPU kernel on any device."""
+
+import multiprocessing
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.arg_groups.choices import add_attention_backend_choices
+from sglang.srt.layers.attention.attention_registry import register_attention_backend
+from sglang.srt.mem_cache.allocation import get_last_loc_torch
+
+from spectre_runtime.engine.arguments import CPU_ATTENTION
+from spectre_runtime.engine.cpu.attention import CpuAttention
+
+
+def register() -> None:
+    add_attention_backend_choices([CPU_ATTENTION])
+    register_attention_backend(CPU_ATTENTION)(CpuAttention)
+
+
+def _skip_kv_copy_warmup(_: Callable[..., None], pool: Any) -> None:
+    pool._kv_copy_config = None  # a chain of drafts never moves KV
+
+
+def _write_slots(
+    _: Callable[..., None],
+    rows: torch.Tensor,
+    table: torch.Tensor,
+    starts: torch.Tensor,
+    ends: torch.Tensor,
+    slots: torch.Tensor,
+    batch_size: int,
+) -> None:
+    counts = (ends - starts).long()
+    first = counts.cumsum(0) - counts
+    columns = torch.arange(len(slots)) + (starts - first).repeat_interleave(counts)
+    table[rows.repeat_interleave(counts), columns] = slots.to(table.dtype)
+
+
+def _last_slots(_: Callable[..., Any], *args: Any) -> torch.Tensor:
+    return get_last_loc_torch(*args)
+
+
+def _fork_workers(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Without CUDA, children can inherit the imports, which take longer than loading the model."""
+    original(*args, **kwargs)
+    multiprocessing.set_start_method("fork", force=True)
+
+
+HOOKS: dict[str, Callable[..., Any]] = {
+    "mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": _skip_kv_copy_warmup,
+    "mem_cache.allocation.assign_req_to_token_pool_func": _write_slots,
+    "mem_cache.allocation.get_last_loc": _last_slots,
+    "entrypoints.engine._set_envs_and_config": _fork_workers,
+}

@@ -1,0 +1,45 @@
+"""Linear layers on torch's packed kernels. Each takes and gives float32 activations."""
+
+from collections.abc import Callable
+
+import torch
+
+from spectre_runtime.engine.fatal import fatal
+from spectre_runtime.worker_spec import CpuKernel
+
+Linear = Callable[[torch.Tensor], torch.Tensor]
+Packer = Callable[[torch.Tensor], Linear]
+
+
+def pack_fp16(weight: torch.Tensor) -> Linear:
+    packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda activations: multiply(activations, packed)
+
+
+def pack_bf16(weight: torch.Tensor) -> Linear:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16(), 4)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return lambda activations: multiply(
+        activations.bfloat16(), packed, None, "none", [], ""
+    ).float()
+
+
+def choose_packer(wanted: CpuKernel) -> Packer | None:
+    """None keeps SGLang's stock layers.
+
+    FBGEMM comes first even where bfloat16 is quicker on wide passes: its activations stay in
+    float32, so the width of a pass practically never flips a token.
+    """
+    available: dict[str, Packer | None] = {}
+    vectors = torch.backends.cpu.get_cpu_capability()
+    if "fbgemm" in torch.backends.quantized.supported_engines and vectors.startswith("AVX"):
+        available["fp16"] = pack_fp16
+    if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        available["bf16"] = pack_bf16
+    available["stock"] = None
+    if wanted == "auto":
+        return next(iter(available.values()))
+    if wanted not in available:
+        fatal(f"this processor lacks the {wanted} kernel. Choose {' or '.join(available)}.")
+    return available[wanted]

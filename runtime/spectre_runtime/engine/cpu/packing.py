@@ -1,0 +1,52 @@
+"""Swaps a loaded model's linear layers for packed ones."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+
+from spectre_runtime.engine.cpu.kernels import Linear, choose_packer
+from spectre_runtime.worker_spec import current_spec
+
+
+class PackedMethod:
+    """Stands in for a layer's quantisation method."""
+
+    def __init__(self, multiply: Linear) -> None:
+        self.multiply = multiply
+
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        output = self.multiply(x.float())
+        return (output if bias is None else output.add_(bias)).to(x.dtype)
+
+
+class _PackedHead(torch.nn.Module):
+    """A module of its own, since a tied head is the embedding table too."""
+
+    def __init__(self, head: Any, method: PackedMethod) -> None:
+        super().__init__()
+        self.weight, self.quant_method = head.weight, method
+
+
+def pack_model(model: Any) -> None:
+    spec = current_spec()
+    pack = choose_packer(spec.cpu_kernel if spec else "auto")
+    if pack is None:
+        return
+
+    def pack_layer(layer: Any) -> None:
+        layer.quant_method = PackedMethod(pack(layer.weight.data))
+        layer.weight.data = layer.weight.data.new_empty(0, layer.weight.shape[1])
+
+    layers = [
+        module
+        for module in model.modules()
+        if isinstance(module, LinearBase) and type(module.quant_method) is UnquantizedLinearMethod
+    ]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # packing itself uses one core
+        list(pool.map(pack_layer, layers))
+    head = getattr(model, "lm_head", None)
+    if head is not None and type(head.quant_method).__name__ == "UnquantizedEmbeddingMethod":
+        model.lm_head = _PackedHead(head, PackedMethod(pack(head.weight.data)))

@@ -1,0 +1,29 @@
+"""An SGLang platform for processors. SGLang's own CPU engine needs kernels built for it."""
+
+import torch
+from sglang.srt.platforms.cpu import CpuDeviceMixin
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import SRTPlatform
+
+from spectre_runtime.engine.arguments import ALGORITHM, CPU_ATTENTION
+
+
+class CpuPlatform(CpuDeviceMixin, SRTPlatform):
+    _enum = PlatformEnum.OOT
+
+    def get_default_attention_backend(self) -> str:
+        return CPU_ATTENTION
+
+    def is_pin_memory_available(self, device: object = None) -> bool:
+        return False
+
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        return algorithm == ALGORITHM
+
+    def post_load_model(self, model: torch.nn.Module) -> None:
+        # SGLang's layers ask for the platform as they are imported.
+        from spectre_runtime.engine.cpu.decoder import shorten_forward
+        from spectre_runtime.engine.cpu.packing import pack_model
+
+        pack_model(model)
+        shorten_forward(model)

@@ -1,0 +1,54 @@
+"""The few things that differ between a CUDA device and the processor."""
+
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from spectre_runtime.protocol.messages import Device
+
+
+def describe_device(device: str) -> Device:
+    boot_id = Path("/proc/sys/kernel/random/boot_id")  # the same in every container of a node
+    machine = boot_id.read_text().strip() if boot_id.exists() else socket.gethostname()
+    if device == "cpu":
+        return Device(machine, tuple(f"cpu{core}" for core in sorted(os.sched_getaffinity(0))))
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return Device(machine, tuple(str(gpu.uuid) for gpu in gpus))
+
+
+def to_device(values: Any, device: str, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    """Without waiting for the device, which a copy from pageable memory may do."""
+    host = torch.tensor(values, dtype=dtype, pin_memory=device != "cpu")
+    return host.to(device, non_blocking=True)
+
+
+class Stopwatch:
+    """Device time from its making to `stop`. On CUDA, launching a pass takes far less than that."""
+
+    def __init__(self, device: str) -> None:
+        self._events = None
+        if device != "cpu":
+            self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+            self._events[0].record()
+        self.started = self.ended = time.monotonic()
+
+    def stop(self) -> None:
+        self.ended = time.monotonic()
+        if self._events:
+            self._events[1].record()
+
+    def is_done(self) -> bool:
+        return self._events is None or self._events[1].query()
+
+    def seconds(self) -> float:
+        """Waits for the device. Afterwards `ended` is about when the device finished."""
+        if self._events is None:
+            return self.ended - self.started
+        if not self.is_done():
+            self._events[1].synchronize()
+        self.ended = time.monotonic()
+        return self._events[0].elapsed_time(self._events[1]) / 1e3

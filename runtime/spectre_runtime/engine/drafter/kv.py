@@ -1,0 +1,118 @@
+"""Draft sequences in the server's own request table and KV pool."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.common import evict_from_tree_cache
+
+from spectre_runtime.engine.device import to_device
+
+# Slots are taken from SGLang in bulk: on CUDA, learning which they are means waiting for the device.
+_REFILL_TOKENS = 256
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    row: int
+    length: int = 0  # tokens whose KV is held
+    borrowed: int = 0  # leading pages that belong to the parent
+    pages: list[int] = field(default_factory=list)  # its own, after those
+
+
+class DraftKv:
+    def __init__(self, scheduler: Any, share: float) -> None:
+        self._rows = scheduler.req_to_token_pool
+        self._allocator = scheduler.token_to_kv_pool_allocator
+        self._tree_cache = scheduler.tree_cache
+        self._device = scheduler.device
+        self._page = self._allocator.page_size
+        self._spare: list[int] = []
+        self._unwritten: list[tuple[int, int, int]] = []  # row, place in it, page
+        self.kv_cap = int(scheduler.max_total_num_tokens * share)
+        self.row_cap = max(1, int(self._rows.size * share))
+        self.held_rows = 0
+        self.held_tokens = 0
+
+    def open(self) -> Sequence | None:
+        rows = self._rows.alloc_rows(1) if self.held_rows < self.row_cap else None
+        if not rows:
+            return None
+        self.held_rows += 1
+        return Sequence(rows[0])
+
+    def fork(self, parent: Sequence, length: int) -> Sequence | None:
+        """Only whole pages are shared. The branch computes the rest of the last one again."""
+        branch = self.open()
+        if branch is not None:
+            branch.borrowed = min(length, parent.length) // self._page
+            branch.length = shared = branch.borrowed * self._page
+            table = self._rows.req_to_token
+            table[branch.row, :shared] = table[parent.row, :shared]
+        return branch
+
+    def promote(self, branch: Sequence, parent: Sequence) -> None:
+        self.truncate(parent, branch.borrowed * self._page)
+        parent.pages += branch.pages
+        branch.pages, branch.borrowed, parent.pages = parent.pages, 0, []
+        self.close(parent)
+
+    def truncate(self, sequence: Sequence, length: int) -> None:
+        """A page goes only when none of its tokens is kept."""
+        sequence.length = min(sequence.length, length)
+        kept = max(0, self._pages_for(sequence.length) - sequence.borrowed)
+        self._spare += sequence.pages[kept:]
+        del sequence.pages[kept:]
+
+    def close(self, sequence: Sequence) -> None:
+        self.write_table()  # or a pending write could land in the row's next owner
+        self.truncate(sequence, 0)
+        self._rows.free_rows([sequence.row])
+        self.held_rows -= 1
+
+    def reserve(self, sequence: Sequence, length: int) -> bool:
+        held = sequence.borrowed + len(sequence.pages)
+        missing = self._pages_for(length) - held
+        if missing > len(self._spare) and not self._refill(missing - len(self._spare)):
+            return False
+        for place in range(held, held + missing):
+            sequence.pages.append(self._spare.pop())
+            self._unwritten.append((sequence.row, place, sequence.pages[-1]))
+        return True
+
+    def write_table(self) -> None:
+        """Enter the pages reserved since the last pass, all at once."""
+        if not self._unwritten:
+            return
+        rows, places, pages = to_device(self._unwritten, self._device).unsqueeze(2).unbind(1)
+        within = torch.arange(self._page, device=self._device)
+        table = self._rows.req_to_token
+        table[rows, places * self._page + within] = (pages * self._page + within).to(table.dtype)
+        self._unwritten = []
+
+    def give_back(self, everything: bool = False) -> bool:
+        """Return spare pages to the server. True if there were any to return."""
+        keep = 0 if everything or not self.held_rows else 2 * self._pages_for(_REFILL_TOKENS)
+        if len(self._spare) <= keep:
+            return False
+        surplus = self._spare[keep // 2 :]
+        del self._spare[keep // 2 :]
+        self._allocator.free_page_ids(to_device(surplus, self._device))
+        self.held_tokens -= len(surplus) * self._page
+        return True
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self._page)
+
+    def _refill(self, pages: int) -> bool:
+        for count in (max(pages, self._pages_for(_REFILL_TOKENS)), pages):
+            tokens = count * self._page
+            if self.held_tokens + tokens > self.kv_cap:
+                continue
+            evict_from_tree_cache(self._tree_cache, tokens)
+            slots = self._allocator.alloc(tokens)
+            if slots is not None:
+                self._spare += (slots[:: self._page] // self._page).flip(0).tolist()
+                self.held_tokens += tokens
+                return True
+        return False

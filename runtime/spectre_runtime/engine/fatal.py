@@ -1,0 +1,17 @@
+"""Ending a worker with a cause that the supervisor can show."""
+
+import os
+import signal
+import sys
+from multiprocessing import parent_process
+from typing import NoReturn
+
+from spectre_runtime.worker_spec import FATAL_PREFIX
+
+
+def fatal(cause: str) -> NoReturn:
+    """Raising is not enough: SGLang logs a plugin's exception and carries on without it."""
+    print(FATAL_PREFIX + cause, file=sys.stderr, flush=True)
+    if parent := parent_process():
+        os.kill(parent.pid or os.getppid(), signal.SIGQUIT)  # SGLang's sign that a child failed
+    os._exit(1)

@@ -1,0 +1,90 @@
+"""Status, settings and metrics on the target's own HTTP server, under its API key."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
+from sglang.srt.entrypoints.http_server import app
+
+from spectre_runtime.client import COSTS_ROUTE, SETTINGS_ROUTE, STATUS_ROUTE
+from spectre_runtime.telemetry.devices import DeviceSampler
+from spectre_runtime.telemetry.record import DeploymentRecord, read_record
+from spectre_runtime.telemetry.snapshot import RECENT_EVENTS, Snapshot
+from spectre_runtime.transport.console import ask_console
+from spectre_runtime.worker_spec import TargetSpec
+
+MAX_SETTINGS_BYTES = 4096
+
+
+def add_routes(spec: TargetSpec, with_sglang_metrics: bool) -> None:
+    sampler = DeviceSampler()
+
+    def snapshot() -> Snapshot | None:
+        reply = ask_console(spec.run_dir, "status")
+        if reply is None:
+            return None
+        snapshot = msgspec.json.decode(reply, type=Snapshot)
+        if record := read_record(Path(spec.run_dir)):
+            _add_supervisors_view(snapshot, record)
+            snapshot.devices = sampler.sample(record.workers)
+        return snapshot
+
+    @app.get(STATUS_ROUTE)
+    def status() -> Response:
+        current = snapshot()
+        return _json(msgspec.json.encode(current) if current else None)
+
+    @app.get(COSTS_ROUTE)
+    def costs() -> Response:
+        return _json(ask_console(spec.run_dir, "costs"))
+
+    @app.get(SETTINGS_ROUTE)
+    def settings() -> Response:
+        return _json(ask_console(spec.run_dir, "settings"))
+
+    @app.post(SETTINGS_ROUTE)
+    async def change_settings(request: Request) -> Response:
+        body = b""
+        async for part in request.stream():
+            body += part
+            if len(body) > MAX_SETTINGS_BYTES:
+                error = f"Settings may take {MAX_SETTINGS_BYTES} bytes. Send only what changes."
+                return _json(msgspec.json.encode({"error": error}), 400)
+        reply = await run_in_threadpool(ask_console, spec.run_dir, "set", body)
+        return _json(reply, 400 if reply and "error" in msgspec.json.decode(reply) else 200)
+
+    @app.get("/metrics")
+    def metrics() -> Response:
+        # Imported late: SGLang must choose prometheus_client's multiprocess folder first.
+        from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+        from prometheus_client.multiprocess import MultiProcessCollector
+
+        from spectre_runtime.telemetry.metrics import SnapshotCollector
+
+        registry: Any = CollectorRegistry()
+        registry.register(SnapshotCollector(snapshot))
+        if with_sglang_metrics:
+            MultiProcessCollector(registry)
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+
+def _json(body: bytes | None, status: int = 200) -> Response:
+    if body is None:
+        body, status = b'{"error": "The scheduler does not answer."}', 503
+    return Response(body, status, media_type="application/json")
+
+
+def _add_supervisors_view(snapshot: Snapshot, record: DeploymentRecord) -> None:
+    if record.phase != "ready":
+        snapshot.state = record.phase
+    snapshot.started, snapshot.setup_key = record.supervisor.started, record.setup_key
+    events = sorted([*snapshot.events, *record.events], key=lambda event: event.time)
+    snapshot.events = events[-RECENT_EVENTS:]
+    drafters = {drafter.endpoint: drafter for drafter in snapshot.drafters}
+    for worker in record.workers:
+        entry = snapshot.target if worker.role == "target" else drafters.get(worker.endpoint or "")
+        if entry is not None:
+            entry.model, entry.url = worker.model, worker.url
+            entry.pid = worker.process.pid if worker.process else None

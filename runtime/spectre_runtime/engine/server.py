@@ -1,0 +1,44 @@
+"""A worker's main module: SGLang's server, with spectre's hooks, arguments and routes."""
+
+import os
+import sys
+import warnings
+
+from spectre_runtime.engine import plugin
+from spectre_runtime.engine.arguments import default_arguments
+from spectre_runtime.engine.fatal import fatal
+from spectre_runtime.worker_spec import API_KEY_VARIABLE, TargetSpec, current_spec
+
+
+def main() -> None:
+    spec = current_spec()
+    if spec is None:
+        fatal("this module is started by `spectre up`, not by hand.")
+    if spec.device == "cpu":
+        # SGLang compiles a few small functions on first use, which would stall a round for long.
+        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+        warnings.filterwarnings("ignore", message=".*(CUDA|NVML|Sparse CSR|quantiz).*")
+
+    from sglang.launch_server import run_server
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import prepare_server_args
+    from sglang.srt.utils import kill_process_tree
+
+    load_plugins()
+    if not plugin.installed:
+        fatal("SGLang did not load spectre's plugin. Unset SGLANG_PLUGINS, or reinstall spectre.")
+    server_args = prepare_server_args([*default_arguments(spec), *sys.argv[1:]])
+    if api_key := os.environ.pop(API_KEY_VARIABLE, None):
+        server_args.api_key = api_key
+    if isinstance(spec, TargetSpec):
+        from spectre_runtime.engine.routes import add_routes
+
+        add_routes(spec, with_sglang_metrics=server_args.enable_metrics)
+    try:
+        run_server(server_args)
+    finally:
+        kill_process_tree(os.getpid(), include_parent=False)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""SPECTRE as one of SGLang's speculative algorithms, and what passes from round to round."""
+
+from typing import Any
+
+import torch
+from sglang.srt.managers.overlap_utils import FutureMap
+from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
+from sglang.srt.speculative.dflash_info import DFlashVerifyInput
+from sglang.srt.speculative.spec_info import SpecInput, SpecInputType
+from sglang.srt.speculative.spec_registry import CustomSpecAlgo
+
+
+class Algorithm(CustomSpecAlgo):
+    """Not passed off as NGRAM, which would make every round wait for the device, plain ones too."""
+
+    def has_draft_kv(self) -> bool:
+        return False
+
+    def need_topk(self) -> bool:
+        return False
+
+    def carries_draft_hidden_states(self) -> bool:
+        return False
+
+    def create_future_map(self, device: Any, req_to_token_pool: Any, **needs: bool) -> Any:
+        return FutureMap(device, self, req_to_token_pool, **needs)
+
+
+class ChainInput(DFlashVerifyInput):
+    """For real rounds and graph capture alike. A chain needs only the causal mask, as in DFlash."""
+
+    def __init__(
+        self,
+        width: int,
+        tokens: torch.Tensor | None = None,
+        positions: torch.Tensor | None = None,
+        widths: list[int] | None = None,
+    ) -> None:
+        super().__init__(tokens, positions, width, capture_hidden_mode=CaptureHiddenMode.NULL)
+        self.widths = widths  # each request's own, on a backend that allows it
+
+
+class Relay(SpecInput):
+    """Each request's last token. Under the overlap scheduler SGLang carries it by row instead."""
+
+    topk_p = topk_index = hidden_states = None  # what other algorithms relay besides
+
+    def __init__(self, bonus_tokens: torch.Tensor) -> None:
+        super().__init__(SpecInputType.DFLASH_DRAFT)
+        self.bonus_tokens = bonus_tokens
+        self.future_indices: torch.Tensor | None = None
+
+    def filter_batch(self, new_indices: torch.Tensor, new_indices_cpu: Any = None) -> None:
+        if self.future_indices is None:
+            self.bonus_tokens = self.bonus_tokens[new_indices]
+        else:
+            self.future_indices = self.future_indices[new_indices]
+
+    def merge_batch(self, other: "Relay") -> None:
+        if self.future_indices is None or other.future_indices is None:
+            self.bonus_tokens = torch.cat([self.bonus_tokens, other.bonus_tokens])
+        else:
+            self.future_indices = torch.cat([self.future_indices, other.future_indices])

@@ -1,0 +1,152 @@
+"""Rank 0's part: it owns the link, the clock and the plan, and follows SGLang's requests."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import zmq
+from sglang.srt.runtime_context import get_exec
+
+from spectre_runtime.engine.device import Stopwatch
+from spectre_runtime.engine.pools import kv_tokens_in_use
+from spectre_runtime.engine.target.serving import Serving
+from spectre_runtime.protocol.request import Request
+from spectre_runtime.rounds.assembly import Verifier, build_conductor
+from spectre_runtime.rounds.conductor import Round
+from spectre_runtime.rounds.console import answer
+from spectre_runtime.transport.console import serve_console
+from spectre_runtime.transport.sockets import TargetSockets
+from spectre_runtime.worker_spec import LINK_SECRET_VARIABLE, TargetSpec
+
+
+@dataclass
+class _InFlight:
+    """A pass whose tokens may still be on their way from the device."""
+
+    stopwatch: Stopwatch
+    tokens: torch.Tensor
+    on_arrival: Callable[[list[Any], float], None]
+
+
+class Director:
+    def __init__(self, scheduler: Any, spec: TargetSpec, verifier: Verifier) -> None:
+        self._scheduler = scheduler
+        link = TargetSockets(spec.draft_endpoints, os.environ.get(LINK_SECRET_VARIABLE))
+        if scheduler.idle_sleeper is not None:
+            for socket in link.sockets:
+                scheduler.idle_sleeper.poller.register(socket, zmq.POLLIN)
+        self._conductor = conductor = build_conductor(spec, verifier, link, time.time)
+        self.serving = serving = Serving(
+            spec.model, scheduler.max_total_num_tokens, conductor.tally.totals
+        )
+        self._requests: dict[Any, Request | None] = {}  # by SGLang's Req; None decodes plainly
+        self._in_flight: deque[_InFlight] = deque()
+        self._idle_since: float | None = None  # when the device finished the round before
+        serve_console(
+            spec.run_dir, lambda topic, body: answer(conductor, spec, serving.target, topic, body)
+        )
+
+    def before_prefill(self, batch: Any) -> None:
+        self._settle(block=False)
+        opened = [self._open(req) for req in batch.reqs if req not in self._requests]
+        if requests := [request for request in opened if request is not None]:
+            self._conductor.announce(requests, len(self._requests))
+        self._look_at_scheduler()
+
+    def prefilled(self, batch: Any, tokens: torch.Tensor, stopwatch: Stopwatch) -> None:
+        # What follows any chunk but a prompt's last is not a token of the answer.
+        requests = [
+            self._requests[req] if req.extend_end == len(req.full_untruncated_fill_ids) else None
+            for req in batch.reqs
+        ]
+        totals = self._conductor.tally.totals
+        totals.prefill_tokens += batch.extend_num_tokens
+
+        def commit(first_tokens: list[int], seconds: float) -> None:
+            totals.seconds.prefill += seconds
+            self._conductor.drafters.exchange()
+            for request, token in zip(requests, first_tokens, strict=True):
+                if request is not None:
+                    request.commit([token])
+            self._idle_since = None
+
+        self._launched(stopwatch, tokens, commit)
+
+    def next_round(self, batch: Any) -> Round:
+        self._settle(block=False)
+        self._look_at_scheduler()
+        requests = [self._requests.get(req) for req in batch.reqs]
+        return self._conductor.begin(requests, lambda: self._settle(block=True))
+
+    def verified(self, done: Round, runs: torch.Tensor, stopwatch: Stopwatch) -> None:
+        """Each row of `runs` is a length, then the sampled tokens."""
+        overhead = 0.0
+        if self._idle_since is not None and not self._in_flight:
+            overhead = max(0.0, stopwatch.started - self._idle_since - done.wait)
+
+        def commit(rows: list[list[int]], seconds: float) -> None:
+            self._conductor.finish(done, [row[1 : 1 + row[0]] for row in rows], seconds, overhead)
+            self._idle_since = stopwatch.ended
+
+        self._launched(stopwatch, runs, commit)
+
+    def release(self, req: Any) -> None:
+        if request := self._requests.pop(req, None):
+            self._conductor.close(request)
+
+    def idle(self) -> None:
+        self._settle(block=True)
+        self._idle_since = None
+        self._conductor.drafters.exchange(idle=True)
+        self._look_at_scheduler()
+
+    def _open(self, req: Any) -> Request | None:
+        reason = _reason_to_decode_plainly(req)
+        request = None
+        if reason is None:
+            prompt = len(req.origin_input_ids)
+            limit = prompt + req.sampling_params.max_new_tokens
+            request = self._conductor.open([*req.origin_input_ids, *req.output_ids], prompt, limit)
+        elif not req.output_ids:  # else it was counted before its retraction
+            totals = self._conductor.tally.totals
+            counts = totals.plain_requests
+            totals.plain_requests = counts | {reason: counts.get(reason, 0) + 1}
+        self._requests[req] = request
+        return request
+
+    def _launched(
+        self, stopwatch: Stopwatch, tokens: torch.Tensor, on_arrival: Callable[[Any, float], None]
+    ) -> None:
+        on_host = tokens.to("cpu", non_blocking=True)
+        stopwatch.stop()  # behind the copy, so its event vouches for both
+        self._in_flight.append(_InFlight(stopwatch, on_host, on_arrival))
+        self._settle(block=False)
+
+    def _settle(self, block: bool) -> None:
+        """Only a round that needs drafts blocks, so plain rounds keep the device's overlap."""
+        while self._in_flight and (block or self._in_flight[0].stopwatch.is_done()):
+            arrived = self._in_flight.popleft()
+            seconds = arrived.stopwatch.seconds()
+            arrived.on_arrival(arrived.tokens.tolist(), seconds)
+
+    def _look_at_scheduler(self) -> None:
+        scheduler = self._scheduler
+        self.serving.load(
+            len(self._requests), len(scheduler.waiting_queue), kv_tokens_in_use(scheduler)
+        )
+
+
+def _reason_to_decode_plainly(req: Any) -> str | None:
+    if req.custom_logit_processor and get_exec().features.enable_custom_logit_processor:
+        return "custom_logit_processor"  # it may keep state, or read the tokens so far
+    if req.multimodal_inputs is not None:
+        return "multimodal_input"
+    if req.input_embeds is not None:
+        return "input_embeddings"
+    if req.grammar is not None and get_exec().kernel.grammar_backend == "outlines":
+        return "grammar_without_rollback"
+    return None

@@ -1,0 +1,94 @@
+"""Where the target needs more of SGLang than the speculative worker's own contract."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from sglang.srt.mem_cache.allocation_sizing import get_alloc_reserve_per_decode
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+from spectre_runtime.engine.arguments import ALGORITHM
+from spectre_runtime.engine.target.algorithm import Algorithm, ChainInput
+from spectre_runtime.engine.target.director import Director
+from spectre_runtime.engine.target.penalties import is_penalised
+from spectre_runtime.engine.target.stops import check_token_by_token
+from spectre_runtime.engine.target.worker import Worker
+
+_director: Director | None = None  # a process has one scheduler
+
+
+def register() -> None:
+    declare = SpeculativeAlgorithm.register(ALGORITHM, supports_overlap=True, spec_class=Algorithm)
+    declare(lambda _: Worker)
+
+
+def _start(original: Callable[..., None], scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    global _director
+    original(scheduler, *args, **kwargs)
+    scheduler.draft_worker.start(scheduler)
+    _director = scheduler.draft_worker.director
+
+
+def _idle(original: Callable[..., None], scheduler: Any) -> None:
+    if _director:
+        _director.idle()
+    original(scheduler)
+
+
+def _release(original: Callable[..., None], req: Any, *args: Any, **kwargs: Any) -> None:
+    """Finish, abort and retraction all come through here."""
+    original(req, *args, **kwargs)
+    if _director:
+        _director.release(req)
+        _director.serving.forget(req)
+
+
+def _check_finish(original: Callable[..., None], req: Any, new_accepted_len: int = 1) -> None:
+    check_token_by_token(original, req, new_accepted_len)
+    if _director and req.output_ids:
+        _director.serving.output(req, new_accepted_len)
+
+
+def _needs_current_tokens(original: Callable[..., bool], batch: Any) -> bool:
+    """Makes the overlap scheduler finish a round before the next, as it does for grammars."""
+    info = batch.sampling_info
+    penalised = info.penalizer_orchestrator.is_required and any(map(is_penalised, batch.reqs))
+    return original(batch) or penalised or info.has_custom_logit_processor
+
+
+def _leave_penalties_to_us(_: Callable[..., Any], info: Any) -> Any:
+    copy = replace(info, penalizer_orchestrator=None)
+    copy.has_penalties = info.penalizer_orchestrator.is_required
+    return copy
+
+
+def _room_past_the_context(original: Callable[[], int]) -> int:
+    """SGLang reserves slots for two rounds ahead, yet widens request rows for only one."""
+    return original() + get_alloc_reserve_per_decode()
+
+
+def _captured_input(_: Callable[..., Any], graphs: Any, num_tokens: int) -> ChainInput:
+    return ChainInput(graphs.captured_req_width)
+
+
+def _warmup_input(
+    _: Callable[..., Any],
+    spec_algorithm: Any,
+    custom_mask: Any,
+    num_tokens_per_req: int,
+    is_draft_worker: bool,
+) -> ChainInput:
+    return ChainInput(num_tokens_per_req)
+
+
+HOOKS: dict[str, Callable[..., Any]] = {
+    "managers.scheduler.Scheduler.__init__": _start,
+    "managers.scheduler.Scheduler.on_idle": _idle,
+    "mem_cache.common.release_kv_cache": _release,
+    "managers.schedule_batch.Req.update_finish_state": _check_finish,
+    "managers.schedule_batch.ScheduleBatch.grammar_needs_sync": _needs_current_tokens,
+    "sampling.sampling_batch_info.SamplingBatchInfo.copy_for_forward": _leave_penalties_to_us,
+    "mem_cache.allocation_sizing.get_req_to_token_extra_context_len": _room_past_the_context,
+    "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner.get_spec_info": _captured_input,
+    "speculative.spec_info.create_dummy_verify_input": _warmup_input,
+}

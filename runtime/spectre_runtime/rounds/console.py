@@ -1,0 +1,44 @@
+"""Answers to the status and control routes, as JSON."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from spectre_runtime.errors import UsageError
+from spectre_runtime.rounds.conductor import Conductor
+from spectre_runtime.rounds.report import snapshot
+from spectre_runtime.telemetry.snapshot import Target
+from spectre_runtime.worker_spec import TargetSpec
+
+
+def answer(
+    conductor: Conductor, spec: TargetSpec, target: Callable[[], Target], topic: str, body: bytes
+) -> bytes:
+    if topic == "status":
+        return msgspec.json.encode(snapshot(conductor, spec, target()))
+    if topic == "costs":
+        return msgspec.json.encode(conductor.outlook.costs())
+    if topic == "set":
+        try:
+            _change(conductor, body)
+        except UsageError as error:
+            return msgspec.json.encode({"error": str(error)})
+    return msgspec.json.encode(conductor.tuning)
+
+
+def _change(conductor: Conductor, body: bytes) -> None:
+    try:
+        changes = msgspec.json.decode(body, type=dict[str, str | float | int | bool])
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise UsageError('Send settings as one JSON object, such as {"mode": "off"}.') from None
+    widths, before = conductor.outlook.widths, conductor.tuning
+    tuning = before.changed(changes, widths[-1])
+    if tuning.gamma not in widths:
+        raise UsageError(
+            f"This server's attention backend was built for gamma {', '.join(map(str, widths[1:]))}. "
+            f"Use one of those, or start with --gamma {tuning.gamma}."
+        )
+    conductor.tuning = tuning
+    new = [name for name in changes if getattr(tuning, name) != getattr(before, name)]
+    if new:
+        conductor.tally.event("settings", " ".join(f"{n}={getattr(tuning, n)}" for n in new))

@@ -1,0 +1,45 @@
+"""Questions from the target's HTTP process to its scheduler, answered beside the rounds."""
+
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import zmq
+
+_ANSWER_MS = 2000
+_MAX_QUESTION_BYTES = 1 << 16
+
+logger = logging.getLogger(__name__)
+
+
+def _address(run_dir: str) -> str:
+    return f"ipc://{Path(run_dir) / 'console'}"
+
+
+def serve_console(run_dir: str, answer: Callable[[str, bytes], bytes]) -> None:
+    """Answer from a thread, so that a long pass delays no status and no status delays a round."""
+    socket = zmq.Context.instance().socket(zmq.REP)
+    socket.linger, socket.maxmsgsize = 0, _MAX_QUESTION_BYTES
+    socket.bind(_address(run_dir))
+
+    def serve() -> None:
+        while True:
+            question = socket.recv_multipart()
+            try:
+                reply = answer(question[0].decode(), question[-1])
+            except Exception:
+                logger.exception("The console could not answer")
+                reply = b""
+            socket.send(reply)
+
+    threading.Thread(target=serve, name="spectre-console", daemon=True).start()
+
+
+def ask_console(run_dir: str, topic: str, body: bytes = b"") -> bytes | None:
+    """None when the scheduler does not answer in time."""
+    with zmq.Context.instance().socket(zmq.REQ) as socket:
+        socket.linger = 0
+        socket.connect(_address(run_dir))
+        socket.send_multipart([topic.encode(), body], zmq.NOBLOCK)
+        return (socket.recv() or None) if socket.poll(_ANSWER_MS) else None
