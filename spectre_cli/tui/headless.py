@@ -16,6 +16,7 @@ from spectre_runtime.telemetry.snapshot import Snapshot
 
 CHECK_S = 0.25
 LEAST_SIZE = (80, 24)
+WIDEST_STILL = 100
 
 
 def print_frame(snapshots: Iterable[Snapshot], source: str, controls: Controls) -> None:
@@ -24,6 +25,9 @@ def print_frame(snapshots: Iterable[Snapshot], source: str, controls: Controls) 
     for snapshot in snapshots:
         history.add(snapshot)
     width, height = map(max, stdout.size, LEAST_SIZE)
+    if len(history.samples) == 1:
+        # One snapshot has nothing to fill large charts with.
+        width, height = min(width, WIDEST_STILL), LEAST_SIZE[1]
     for line in draw_frame(Past.of(history), Link(source), controls, width, height)[:-1]:
         stdout.print(Segments(line), crop=False)
         stdout.line()

@@ -44,12 +44,12 @@ def _lanes(view: View, columns: Columns, rows: int, counted: Counter[RoundKind])
     chart: list[Line] = []
     figures: list[Line] = []
     for kind, style in KIND_STYLES.items():
-        shares = [each[kind] / each.total() if each else 0.0 for each in by_column]
+        shares = [each[kind] / max(1, each.total()) for each in by_column]
         name = kind if columns.scale > len(kind) else KIND_MARKS[kind]
         for row, line in enumerate(bars(shares, 1, rows, style), 1):
             label = name if row == rows else ""
             chart.append(text(label.rjust(columns.scale - 1), style) + text("│", FAINT) + line)
-        share = text(percent(counted[kind] / counted.total() if counted else None), BOLD)
+        share = text(percent(counted[kind] / counted.total() if counted.total() else None), BOLD)
         figures += [[]] * (rows - 1) + [spread(_legend(kind), share, columns.figures)]
     chart.append(time_axis(view.controls.window_s, columns.chart, columns.scale))
     return columns.join(chart, figures, len(chart))
@@ -104,8 +104,8 @@ def _legend(kind: RoundKind) -> Line:
 
 
 def _count_rounds(samples: Sequence[Sample]) -> Counter[RoundKind]:
-    counted: Counter[RoundKind] = Counter()
+    counted = dict.fromkeys(KIND_MARKS, 0)
     for sample in samples:
         for kind, rounds in sample.work.rounds.items():
             counted[kind] += rounds
-    return counted
+    return Counter(counted)
