@@ -14,8 +14,13 @@ HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, INNER, LAYERS = 64, 4, 2, 32, 128, 2
 ARCHITECTURES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 
 
-def tiny_model(folder, family="llama", *, seed=0, noise=0.0, vocabulary=VOCABULARY, context=2048):
-    """The same seed gives the same weights. `noise` makes a drafter that errs now and then."""
+def tiny_model(
+    folder, family="llama", *, seed=0, noise=0.0, vocabulary=VOCABULARY, context=2048, idle_layers=0
+):
+    """The same seed gives the same weights. `noise` makes a drafter that errs now and then.
+
+    `idle_layers` add nothing but time, which makes a target slow enough to be worth drafting for.
+    """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     head_size = HIDDEN // HEADS if family == "qwen2" else HEAD_SIZE
@@ -25,7 +30,7 @@ def tiny_model(folder, family="llama", *, seed=0, noise=0.0, vocabulary=VOCABULA
         "vocab_size": vocabulary,
         "hidden_size": HIDDEN,
         "intermediate_size": INNER,
-        "num_hidden_layers": LAYERS,
+        "num_hidden_layers": LAYERS + idle_layers,
         "num_attention_heads": HEADS,
         "num_key_value_heads": KV_HEADS,
         "head_dim": head_size,
@@ -39,7 +44,13 @@ def tiny_model(folder, family="llama", *, seed=0, noise=0.0, vocabulary=VOCABULA
         "dtype": "float16",
     }
     (folder / "config.json").write_text(json.dumps(config))
-    save_file(_weights(family, head_size, seed, noise, vocabulary), folder / "model.safetensors")
+    weights = _weights(family, head_size, seed, noise, vocabulary)
+    first_layer = {name: value for name, value in weights.items() if ".layers.0." in name}
+    for layer in range(LAYERS, LAYERS + idle_layers):
+        for name, value in first_layer.items():
+            silent = "o_proj" in name or "down_proj" in name
+            weights[name.replace(".0.", f".{layer}.")] = value * (not silent)
+    save_file(weights, folder / "model.safetensors")
     source = snapshot_download(SMOL, allow_patterns=["tokenizer*.json"])
     for file in Path(source).glob("tokenizer*.json"):
         shutil.copyfile(file, folder / file.name)

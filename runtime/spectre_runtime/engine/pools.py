@@ -11,7 +11,8 @@ def require_plain_kv(scheduler: Any, model: str) -> None:
         fatal(f"{model} keeps Mamba state, which spectre cannot roll back. Choose another model.")
     if scheduler.is_hybrid_swa:
         fatal(
-            f"{model} uses a sliding-window KV pool, which spectre cannot roll back. Choose another model."
+            f"{model} uses a sliding-window KV pool, which spectre cannot roll back. "
+            "Choose another model."
         )
 
 

@@ -14,6 +14,7 @@ def main() -> None:
     spec = current_spec()
     if spec is None:
         fatal("this module is started by `spectre up`, not by hand.")
+    os.environ.setdefault("SGLANG_EXTERNAL_MODEL_PACKAGE", "spectre_runtime.engine.models")
     if spec.device == "cpu":
         # SGLang compiles a few small functions on first use, which would stall a round for long.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")

@@ -121,7 +121,7 @@ class Conductor:
             return "serial", 0.0
         wait = 0.0
         if plan.kind == "parallel":
-            # Work drafted ahead may yet be usable, so the round lasts until the slower side is done.
+            # Work drafted ahead may yet be usable, so the slower side sets the round's length.
             hopeful = [
                 end
                 for end, group in groups.items()

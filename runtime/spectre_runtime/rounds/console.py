@@ -35,7 +35,7 @@ def _change(conductor: Conductor, body: bytes) -> None:
     tuning = before.changed(changes, widths[-1])
     if tuning.gamma not in widths:
         raise UsageError(
-            f"This server's attention backend was built for gamma {', '.join(map(str, widths[1:]))}. "
+            f"The attention backend was built for gamma {', '.join(map(str, widths[1:]))}. "
             f"Use one of those, or start with --gamma {tuning.gamma}."
         )
     conductor.tuning = tuning

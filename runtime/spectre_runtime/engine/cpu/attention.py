@@ -47,7 +47,7 @@ class _Dense:
 
 
 class _InPlace:
-    """Reads KV where it lies, for the whole batch at once: a sampled product, then a weighted sum."""
+    """Reads the whole batch's KV where it lies: a sampled product, then a weighted sum."""
 
     def __init__(
         self, table: torch.Tensor, rows: list[int], cached: list[int], new: list[int]

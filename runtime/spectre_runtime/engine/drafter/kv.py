@@ -8,7 +8,7 @@ from sglang.srt.mem_cache.common import evict_from_tree_cache
 
 from spectre_runtime.engine.device import to_device
 
-# Slots are taken from SGLang in bulk: on CUDA, learning which they are means waiting for the device.
+# Slots are taken in bulk: on CUDA, learning which they are means waiting for the device.
 _REFILL_TOKENS = 256
 
 

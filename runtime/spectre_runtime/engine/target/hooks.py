@@ -81,6 +81,7 @@ def _warmup_input(
     return ChainInput(num_tokens_per_req)
 
 
+_GRAPHS = "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"
 HOOKS: dict[str, Callable[..., Any]] = {
     "managers.scheduler.Scheduler.__init__": _start,
     "managers.scheduler.Scheduler.on_idle": _idle,
@@ -89,6 +90,6 @@ HOOKS: dict[str, Callable[..., Any]] = {
     "managers.schedule_batch.ScheduleBatch.grammar_needs_sync": _needs_current_tokens,
     "sampling.sampling_batch_info.SamplingBatchInfo.copy_for_forward": _leave_penalties_to_us,
     "mem_cache.allocation_sizing.get_req_to_token_extra_context_len": _room_past_the_context,
-    "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner.get_spec_info": _captured_input,
+    f"{_GRAPHS}.get_spec_info": _captured_input,
     "speculative.spec_info.create_dummy_verify_input": _warmup_input,
 }

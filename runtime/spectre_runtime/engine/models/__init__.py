@@ -1,0 +1,1 @@
+"""Named to SGLang as a model package, which puts off its import of some two hundred others."""

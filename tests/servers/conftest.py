@@ -1,0 +1,52 @@
+"""Servers that many tests share. A test may change their settings, but leaves them healthy."""
+
+import pytest
+
+from tests.servers.harness import ONE_CORE_EACH, deployment
+from tests.servers.tiny_models import SMOL, VOCABULARY, tiny_model
+
+TWIN_CONTEXT = 512
+TWIN_CHUNK = 64
+TINY_DRAFTER_CONTEXT = 1536
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="session")
+def twin():
+    """Real weights on both sides, so that boundaries fall inside accepted runs.
+
+    The overlap scheduler is on, as on a GPU.
+    """
+    extra = f"--chunked-prefill-size {TWIN_CHUNK} --enable-custom-logit-processor --enable-metrics"
+    pair = ["--target", SMOL, "--draft", SMOL, "--context-length", TWIN_CONTEXT, "--overlap"]
+    with deployment(*pair, *ONE_CORE_EACH, "--target-args", extra) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def tiny_target(models):
+    return tiny_model(models / "target", idle_layers=46, context=4096)
+
+
+@pytest.fixture(scope="session")
+def tiny_drafter(models):
+    """It errs about one time in five, and has a padded vocabulary and a shorter context."""
+    return tiny_model(
+        models / "drafter", noise=0.03, vocabulary=VOCABULARY + 128, context=TINY_DRAFTER_CONTEXT
+    )
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_target, tiny_drafter):
+    pair = ["--target", tiny_target, "--draft", tiny_drafter, "--breaker-rounds", 8]
+    with deployment(*pair, *ONE_CORE_EACH, probe=["loaded"]) as running:
+        yield running
+
+
+@pytest.fixture(params=["parallel", "ordinary"])
+def kind(request):
+    return request.param

@@ -1,0 +1,211 @@
+"""Real deployments, started and stopped through the command line as a user would."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+import httpx
+import openai
+
+from spectre_runtime.client import Client
+
+START_TIMEOUT_S = 400
+REQUEST_TIMEOUT_S = 200
+CORES = sorted(os.sched_getaffinity(0))
+ONE_CORE_EACH = ["--device", "cpu", "--target-cpus", CORES[0], "--draft-cpus", CORES[-1]]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(condition, what, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"never happened: {what}"
+        time.sleep(0.05)
+    return result
+
+
+def at_once(call, inputs, most=None):
+    inputs = list(inputs)
+    with ThreadPoolExecutor(most or len(inputs)) as pool:
+        return list(pool.map(call, inputs))
+
+
+class Server:
+    """One model's API."""
+
+    def __init__(self, url):
+        self.url = url
+        limits = httpx.Limits(max_connections=256)
+        self.http = httpx.Client(
+            base_url=url, timeout=REQUEST_TIMEOUT_S, trust_env=False, limits=limits
+        )
+        self.openai = openai.OpenAI(
+            base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=self.http
+        )
+
+    @cached_property
+    def model(self):
+        return self.openai.models.list().data[0].id
+
+    def chat(self, prompt, max_tokens=24, extra=None, **options):
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        token_ids = {} if options.get("stream") else {"return_token_ids": True}
+        return self.openai.chat.completions.create(
+            model=self.model,
+            messages=messages,
+            max_tokens=max_tokens,
+            extra_body=token_ids | (extra or {}),
+            **{"temperature": 0} | options,
+        )
+
+    def complete(self, prompt, max_tokens=24, extra=None, **options):
+        token_ids = {} if options.get("stream") else {"return_token_ids": True}
+        return self.openai.completions.create(
+            model=self.model,
+            prompt=prompt,
+            max_tokens=max_tokens,
+            extra_body=token_ids | (extra or {}),
+            **{"temperature": 0} | options,
+        )
+
+    def tokens(self, prompt, count=24, **extra):
+        """Exactly `count` greedy token ids."""
+        return self.complete(prompt, count, {"ignore_eos": True, **extra}).choices[0].token_ids
+
+    def flush_cache(self):
+        eventually(lambda: self.http.post("/flush_cache").is_success, "the cache is flushed")
+
+
+class Deployment(Server):
+    def __init__(self, running):
+        """Waits until the `spectre up` is ready."""
+        running.await_ready()
+        super().__init__(running.url)
+        self.command = running
+        self.client = Client(running.url)
+
+    def status(self):
+        return self.client.status()
+
+    def set(self, **changes):
+        self.client.set(changes)
+
+    @cached_property
+    def drafter(self):
+        return Server(self.status().drafters[0].url)
+
+    def await_ready(self, timeout_s=60):
+        eventually(lambda: self.status().state == "ready", "state is ready", timeout_s)
+
+    @contextmanager
+    def speculating(self, mode, **settings):
+        """Fails unless drafts are accepted meanwhile, in rounds of this kind if it is one."""
+        self.await_ready()
+        self.set(mode=mode, **settings)
+        before = self.status().totals
+        yield
+        after = self.status().totals
+        assert after.accepted > before.accepted, "no draft was accepted"
+        if mode in after.rounds:
+            assert after.rounds[mode] > before.rounds[mode]
+
+    def plainly(self, call):
+        self.set(mode="off")
+        return call()
+
+    def await_empty_kv(self):
+        def empty():
+            status = self.status()
+            return status.target.kv_tokens == 0 and all(
+                drafter.draft_kv_tokens == 0 and drafter.requests == 0
+                for drafter in status.drafters
+            )
+
+        eventually(empty, "both servers' KV use is zero")
+
+    @contextmanager
+    def frozen_drafter(self):
+        group = self.status().drafters[0].pid
+        os.killpg(group, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.killpg(group, signal.SIGCONT)
+
+
+class Command:
+    """A `spectre up` or `spectre drafter` in the foreground, with a home of its own."""
+
+    def __init__(self, home, arguments, environment):
+        self.home = Path(home)
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.environment = os.environ | {"SPECTRE_HOME": home, **environment}
+        argv = [sys.executable, "-m", "spectre_cli", *map(str, arguments)]
+        with (self.home / "out").open("w") as out, (self.home / "err").open("w") as err:
+            self.process = subprocess.Popen(
+                [*argv, "--port", str(self.port), "--json", "--drain-timeout", "2"],
+                env=self.environment,
+                stdout=out,
+                stderr=err,
+            )
+
+    @property
+    def errors(self):
+        return (self.home / "err").read_text()
+
+    def await_ready(self):
+        def announced():
+            assert self.process.poll() is None, self.errors
+            with suppress(json.JSONDecodeError):
+                return json.loads((self.home / "out").read_text())
+
+        return eventually(announced, "spectre is ready", START_TIMEOUT_S)
+
+    def logs(self):
+        return "".join(log.read_text() for log in self.home.rglob("*.log"))
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()
+
+
+@contextmanager
+def command(*arguments, probe=(), **environment):
+    """`probe` names the switches of probe/spectre_probe.py that are on from the start."""
+    # Not under pytest's own folder: an IPC path must be short.
+    with tempfile.TemporaryDirectory(prefix="spectre-") as home:
+        for switch in probe:
+            Path(home, switch).touch()
+        if probe:
+            environment |= {
+                "PYTHONPATH": str(Path(__file__).parent / "probe"),
+                "PROBE_FOLDER": home,
+            }
+        running = Command(home, arguments, environment)
+        try:
+            yield running
+        finally:
+            running.stop()
+
+
+@contextmanager
+def deployment(*flags, **options):
+    with command("up", *flags, **options) as running:
+        yield Deployment(running)

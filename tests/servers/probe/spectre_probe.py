@@ -1,0 +1,68 @@
+"""An SGLang plugin that tests put on a worker's path, to look inside it or to break it on purpose.
+
+Files in the folder named by PROBE_FOLDER switch faults on, and receive what it sees.
+"""
+
+import json
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+FOLDER = Path(os.environ["PROBE_FOLDER"])
+
+
+def register():
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    hooks = {
+        "spectre_runtime.engine.target.sampling.sample_chains": favour_drafts,
+        "spectre_runtime.engine.target.algorithm.ChainInput.__init__": misplace_drafts,
+        "sglang.srt.model_executor.model_runner.ModelRunner.forward": note_verify_inputs,
+    }
+    for target, hook in hooks.items():
+        HookRegistry.register(target, hook, HookType.AROUND)
+
+
+def favour_drafts(original, runner, batch, output, chains, drafts):
+    """Accepts a fifth of the drafts that the target's sample turned down."""
+    import torch
+
+    sampled = original(runner, batch, output, chains, drafts)
+    if (FOLDER / "bias").exists():
+        forced = (torch.rand(chains[:, 1:].shape) < 0.2) & (chains[:, 1:] >= 0)
+        sampled[:, :-1] = torch.where(forced, chains[:, 1:], sampled[:, :-1])
+    return sampled
+
+
+def misplace_drafts(original, chain, width, tokens=None, positions=None, widths=None):
+    if positions is not None and (FOLDER / "misplace").exists():
+        positions.copy_(positions.flip(0))
+    original(chain, width, tokens, positions, widths)
+
+
+def note_verify_inputs(original, runner, batch, *args, **kwargs):
+    if batch.forward_mode.is_target_verify() and (FOLDER / "passes").exists():
+        from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+        from sglang.srt.speculative.spec_info import create_dummy_verify_input
+
+        width = len(batch.input_ids) // batch.batch_size
+        graphs = SimpleNamespace(captured_req_width=width, model_runner=runner)
+        seen = {
+            "width": width,
+            "backend_width": runner.attn_backend.num_draft_tokens,
+            "real": _shape(batch.spec_info),
+            "captured": _shape(DecodeCudaGraphRunner.get_spec_info(graphs, len(batch.input_ids))),
+            "warm_up": _shape(create_dummy_verify_input(runner.spec_algorithm, None, width, False)),
+        }
+        with (FOLDER / "passes").open("a") as file:
+            print(json.dumps(seen), file=file)
+    return original(runner, batch, *args, **kwargs)
+
+
+def _shape(verify):
+    return {
+        "type": [type(verify).__name__, verify.spec_input_type.name],
+        "width": [verify.draft_token_num, verify.num_tokens_per_req],
+        "has_mask": verify.custom_mask is not None,
+        "hidden": verify.capture_hidden_mode.name,
+    }

@@ -1,0 +1,35 @@
+"""Hugging Face transformers as a second opinion, so that a fault shared with mode `off` shows."""
+
+from functools import cache
+from random import Random
+
+NEAR_TIE = 0.001  # between the two best logits, with float32 activations
+
+
+@cache
+def _model(name):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+
+
+def logits_along(name, prompt, answer):
+    """The reference's logits before each token of `answer`."""
+    import torch
+
+    with torch.no_grad():
+        tokens = torch.tensor([prompt + answer[:-1]])
+        return _model(str(name))(tokens, logits_to_keep=len(answer)).logits[0]
+
+
+def assert_greedy(name, prompt, answer):
+    """Every token is the reference's best, or within a near tie of it."""
+    logits = logits_along(name, prompt, answer)
+    shortfall = logits.max(1).values - logits[range(len(answer)), answer]
+    assert float(shortfall.max()) <= NEAR_TIE, shortfall
+
+
+def random_prompts(count, length=12, seed=0):
+    random = Random(seed)
+    return [[random.randrange(100, 49000) for _ in range(length + n % 7)] for n in range(count)]
