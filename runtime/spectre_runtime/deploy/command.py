@@ -21,8 +21,8 @@ from spectre_runtime.worker_spec import (
 )
 
 _NOT_INHERITED = (API_KEY_VARIABLE, LINK_SECRET_VARIABLE, SECRET_VARIABLE, "SPECTRE_API_KEY")
-# On a shared GPU a drafter has little working memory, so its prefills and graphs stay small.
-_GUEST_ARGUMENTS = ("--chunked-prefill-size", "2048", "--cuda-graph-max-bs-decode", "128")
+# On a shared GPU a drafter has little working memory, so it captures fewer graphs.
+_GUEST_ARGUMENTS = ("--cuda-graph-max-bs-decode", "128")
 
 
 class Secrets(Struct, frozen=True):
@@ -84,8 +84,7 @@ def worker_command(
     variables |= _local_variables(settings.host, os.environ)
     # Torch's TCP rendezvous listens on every interface, with no password. A file has permissions.
     rendezvous = f"{spec.run_dir}/{os.urandom(4).hex()}.rendezvous"
-    if not {"?", "#"} & set(rendezvous):  # torch reads it as a URL
-        variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{rendezvous}"
+    variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{rendezvous}"
     variables[SPEC_VARIABLE] = encode_spec(spec)
     return WorkerCommand(
         argv=(*argv, *extra), variables=variables, cpus=place.cpus, rendezvous=rendezvous

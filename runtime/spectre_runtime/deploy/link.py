@@ -4,18 +4,17 @@ import ipaddress
 import os
 import re
 import socket
-import tempfile
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from spectre_runtime.deploy.ports import require_port
+from spectre_runtime.deploy.runs import IPC_PATH_LIMIT
 from spectre_runtime.deploy.text_file import read_text_file
 from spectre_runtime.errors import UsageError
 
 SECRET_VARIABLE = "SPECTRE_LINK_SECRET"
 SECRET_LIMIT_BYTES = 4096
 SHORTEST_SECRET = 16
-IPC_PATH_LIMIT = 107
 
 _TCP = re.compile(r"(?:tcp://)?(\*|[\w.-]+|\[[0-9a-f:.]+\]):(\d{1,5})/?", re.ASCII | re.IGNORECASE)
 _MAKE_SECRET = "Make one with `openssl rand -hex 32`"
@@ -81,10 +80,3 @@ def check_listenable(address: str, taken_ports: set[int]) -> None:
         raise UsageError(
             f"Cannot create a socket in {path.parent}. Give --listen a writable folder."
         )
-
-
-def socket_folder(run_folder: Path) -> Path:
-    """Where a run's own sockets go. The supervisor makes it private, and removes it at the end."""
-    name = f"spectre-{os.urandom(6).hex()}"
-    choices = (run_folder / "sockets", Path(tempfile.gettempdir()) / name, Path("/tmp") / name)
-    return next(f for f in choices if len(os.fsencode(f / "drafter-16.sock")) <= IPC_PATH_LIMIT)

@@ -26,7 +26,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     """Holds no secret, so it can be printed."""
 
     run_dir: str
-    socket_dir: str
+    short_dir: str  # the same folder, by a path that fits in a socket's address
     workers: tuple[WorkerPlan, ...]  # the target first, or one drafter alone
     remote_drafters: tuple[str, ...] = ()
     tuning: Tuning | None = None

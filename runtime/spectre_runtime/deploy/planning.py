@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from spectre_runtime.deploy.command import Secrets, WorkerCommand, worker_command
-from spectre_runtime.deploy.link import check_listenable, link_address, read_secret, socket_folder
+from spectre_runtime.deploy.link import check_listenable, link_address, read_secret
 from spectre_runtime.deploy.models.architecture import unsupported_model
 from spectre_runtime.deploy.models.files import Model, open_model
 from spectre_runtime.deploy.models.vocabulary import check_pair, read_vocabulary
@@ -20,7 +20,7 @@ from spectre_runtime.deploy.placement.gpu import place_on_gpus
 from spectre_runtime.deploy.placement.node import Node, this_node
 from spectre_runtime.deploy.plan import Launch, Plan, WorkerPlan
 from spectre_runtime.deploy.ports import http_url, next_free_port, promised_ports, require_port
-from spectre_runtime.deploy.runs import new_run_folder
+from spectre_runtime.deploy.runs import new_run_folder, short_name
 from spectre_runtime.deploy.settings import DrafterSettings, ServerSettings, UpSettings
 from spectre_runtime.deploy.support import check_arguments, check_sglang_version
 from spectre_runtime.errors import UsageError
@@ -43,18 +43,18 @@ def plan_up(settings: UpSettings, node: Node | None = None) -> Launch:
     places = place_pair(node, settings, models)
 
     run_dir = new_run_folder()
-    sockets = socket_folder(run_dir)
+    short_dir = short_name(run_dir)
     local = []
     for number, (model, place) in enumerate(zip(drafters, places[1:], strict=True)):
         name = f"drafter-{number + 1}" if number else "drafter"
-        seat = (name, f"ipc://{sockets}/{name}.sock", draft_ports[number])
-        local.append(_drafter(settings, model, place, run_dir, fingerprint, *seat))
+        seat = (name, f"ipc://{short_dir}/{name}.sock", draft_ports[number])
+        local.append(_drafter(settings, model, place, short_dir, fingerprint, *seat))
 
     key = _setup_key(node, settings, models, places)
     spec = TargetSpec(
         model=target.name,
         device=places[0].device,
-        run_dir=str(run_dir),
+        run_dir=str(short_dir),
         cpu_kernel=settings.cpu_kernel,
         tokenizer_fingerprint=fingerprint,
         draft_endpoints=(*(worker.endpoint for worker in local if worker.endpoint), *remote),
@@ -77,7 +77,7 @@ def plan_up(settings: UpSettings, node: Node | None = None) -> Launch:
     )
     plan = Plan(
         run_dir=str(run_dir),
-        socket_dir=str(sockets),
+        short_dir=str(short_dir),
         workers=(front, *local),
         remote_drafters=remote,
         tuning=tuning,
@@ -114,10 +114,13 @@ def plan_drafter(settings: DrafterSettings, node: Node | None = None) -> Launch:
     )
     (place,) = _place(node, device, demand)
     run_dir = new_run_folder()
+    short_dir = short_name(run_dir)
     plan = Plan(
         run_dir=str(run_dir),
-        socket_dir=str(socket_folder(run_dir)),
-        workers=(_drafter(settings, model, place, run_dir, fingerprint, "drafter", listen, port),),
+        short_dir=str(short_dir),
+        workers=(
+            _drafter(settings, model, place, short_dir, fingerprint, "drafter", listen, port),
+        ),
         start_timeout=settings.start_timeout,
         drain_timeout=settings.drain_timeout,
     )

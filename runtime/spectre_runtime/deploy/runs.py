@@ -3,6 +3,8 @@
 import os
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -24,6 +26,8 @@ from spectre_runtime.telemetry.snapshot import Drafter, Snapshot, Speculation, T
 TUNING_FILE = "tuning.json"  # what the target was started with
 CLAIM_FILE = "supervisor.claim"
 KEPT_ENDED_RUNS = 8
+IPC_PATH_LIMIT = 107
+LONGEST_SOCKET_NAME = 20
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,28 @@ def runs_folder() -> Path:
 def new_run_folder() -> Path:
     """Name a folder without making it. Names sort by age."""
     return runs_folder() / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(2).hex()}"
+
+
+def short_name(folder: Path) -> Path:
+    """The path by which workers know a run folder. It must fit in a socket's address and a URL."""
+    path = os.fsencode(folder)
+    if len(path) + LONGEST_SOCKET_NAME < IPC_PATH_LIMIT and not set(path) & set(b"?#"):
+        return folder
+    return Path("/tmp") / f"spectre-{os.urandom(6).hex()}" / "run"
+
+
+@contextmanager
+def linked(name: Path, folder: Path) -> Iterator[None]:
+    """Make `name` lead to the run folder for a while, if it does not already."""
+    if name == folder:
+        yield
+        return
+    name.parent.mkdir(mode=0o700)
+    try:
+        name.symlink_to(folder)
+        yield
+    finally:
+        shutil.rmtree(name.parent, ignore_errors=True)
 
 
 def claim_run_folder(folder: Path) -> BinaryIO:

@@ -12,9 +12,12 @@ LINE_LIMIT_BYTES = 16 * 2**10
 SUPERVISOR = "supervisor"
 
 _PROBES = r'"GET /(ready|health|metrics|spectre/\w+) HTTP/[\d.]+" (200|503)'
+_WARNING_SOURCE = r"^ *warnings\.warn\($"  # the second line of a Python warning
+_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _UNUSED_DEVICES = (
     r"Triton is not supported on current platform|Only CUDA.* support .* currently"
     r"|Can't initialize NVML|No CUDA runtime is found|CUDA is not available"
+    r"|Cannot detect CUDA architecture|Ignore import error when loading|Disable \w+ CUDA graph"
     r"|only intel amx backend and arm64 are supported"
 )
 
@@ -29,11 +32,12 @@ class Log:
     ) -> None:
         self.path = path
         self._secrets = [secret for secret in secrets if secret]
-        self._noise = re.compile(f"{_PROBES}|{_UNUSED_DEVICES}" if on_cpu else _PROBES)
+        self._noise = re.compile("|".join([_PROBES, _WARNING_SOURCE, *[_UNUSED_DEVICES] * on_cpu]))
 
     def write(self, line: str) -> str | None:
         """Append a line, and return it as it was kept."""
-        line = line.rstrip().rpartition("\r")[2]  # of a progress bar, only its last state
+        line = _COLOUR.sub("", line).rstrip()
+        line = line.rpartition("\r")[2]  # of a progress bar, only its last state
         if not line or self._noise.search(line):
             return None
         for secret in self._secrets:

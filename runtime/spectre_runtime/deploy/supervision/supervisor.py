@@ -1,7 +1,6 @@
 """The life of a deployment: start its workers, watch them, and drain them at the end."""
 
 import os
-import shutil
 import signal
 import threading
 import time
@@ -9,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -18,7 +18,7 @@ from spectre_runtime.client import Client, UnreachableError
 from spectre_runtime.deploy.command import Secrets
 from spectre_runtime.deploy.models.files import Report
 from spectre_runtime.deploy.plan import Plan
-from spectre_runtime.deploy.runs import TUNING_FILE, claim_run_folder
+from spectre_runtime.deploy.runs import TUNING_FILE, claim_run_folder, linked
 from spectre_runtime.deploy.supervision.logs import SUPERVISOR, Log, log_path
 from spectre_runtime.deploy.supervision.readiness import Readiness
 from spectre_runtime.deploy.supervision.seat import Seat
@@ -51,7 +51,8 @@ class Supervisor:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self.request_stop)
-        with claim_run_folder(self._plan.folder):
+        folder = self._plan.folder
+        with claim_run_folder(folder), linked(Path(self._plan.short_dir), folder):
             try:
                 if not self._start():
                     return False
@@ -66,11 +67,9 @@ class Supervisor:
                 self._enter("stopping")
                 for seat in self._seats:
                     seat.vacate()
-                shutil.rmtree(self._plan.socket_dir, ignore_errors=True)
                 self._note("Stopped")
 
     def _start(self) -> bool:
-        os.mkdir(self._plan.socket_dir, mode=0o700)
         (self._plan.folder / TUNING_FILE).write_bytes(msgspec.json.encode(self._plan.tuning))
         for seat in self._seats:
             seat.fill()
