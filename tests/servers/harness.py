@@ -16,7 +16,13 @@ from pathlib import Path
 import httpx
 import openai
 
+from spectre_cli.settings import resolve_up
 from spectre_runtime.client import Client
+from spectre_runtime.deploy.command import Secrets
+from spectre_runtime.deploy.planning import plain_command
+from spectre_runtime.deploy.supervision.logs import Log
+from spectre_runtime.deploy.supervision.readiness import is_ready
+from spectre_runtime.deploy.supervision.worker import Worker
 
 START_TIMEOUT_S = 400
 REQUEST_TIMEOUT_S = 200
@@ -209,3 +215,24 @@ def command(*arguments, probe=(), **environment):
 def deployment(*flags, **options):
     with command("up", *flags, **options) as running:
         yield Deployment(running)
+
+
+@contextmanager
+def plain_server(model, **flags):
+    """SGLang with no speculative algorithm and no overlap scheduling."""
+    port = free_port()
+    flags = {"target": model, "draft": [model], "port": port, "device": "cpu"} | flags
+    with tempfile.TemporaryDirectory(prefix="spectre-") as home:
+        baseline = plain_command(resolve_up(flags, None).settings, Path(home))
+        worker = Worker(baseline, Secrets(), Log(Path(home, "plain.log")))
+        server = Server(f"http://127.0.0.1:{port}")
+
+        def ready():
+            assert worker.exit_code is None, worker.last_words()
+            return is_ready(server.http, server.url)
+
+        try:
+            eventually(ready, "plain SGLang is ready", START_TIMEOUT_S)
+            yield server
+        finally:
+            worker.kill()
