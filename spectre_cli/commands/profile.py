@@ -33,7 +33,7 @@ def profile(
     batch: Annotated[
         str | None, _sweep("LIST", "Requests at once. Default: 1,4,12; on a GPU 1,8,32,128.")
     ] = None,
-    gamma: Annotated[str | None, _sweep("LIST", "Widths. Default: 2,4,6 or the nearest.")] = None,
+    gamma: Annotated[str | None, _sweep("LIST", "Widths. Default: 2,4,8 or the nearest.")] = None,
     context: Annotated[
         str | None,
         _sweep("LIST", "Pad prompts to this many tokens. Default: 0,512; on a GPU 0,2048."),

@@ -85,4 +85,6 @@ def _verdict(break_even: BreakEven) -> str:
         return (
             f"{where}, speculation still pays with {largest} at once, the most that was measured."
         )
+    if break_even.batch == break_even.smallest_batch:
+        return f"{where}, speculation does not pay even with {break_even.batch} at once."
     return f"{where}, speculation stops paying from about {break_even.batch} at once."

@@ -16,6 +16,8 @@ from spectre_runtime.telemetry.sweep import SweepPoint
 
 # The round under way when a setting changes, and one whose drafts were made for the old width.
 SETTLING_ROUNDS = 2
+# The drafter reads a long prompt in the background, and its request has no drafts until then.
+CATCH_UP_S = 120.0
 SHORTEST_POLL_S, LONGEST_POLL_S = 0.01, 1.0
 
 
@@ -40,7 +42,7 @@ class HeldBatch:
             full = await self._until_full(idle)
             for gamma in gammas:
                 self._client.set(self._settings(gamma))
-                before = await self._after_rounds(self._client.status(), SETTLING_ROUNDS)
+                before = await self._settled(needs_drafts=gamma not in (1, None))
                 after = await self._after_rounds(before, self._rounds)
                 on_point(self._point(gamma, (idle, full), (before, after)))
 
@@ -67,6 +69,20 @@ class HeldBatch:
         admitted: dict[int, int] = {}  # the round at which each count of prefill tokens was seen
         started = time.monotonic()
         return await self._poll(is_full, lambda _: (time.monotonic() - started) / 10)
+
+    async def _settled(self, needs_drafts: bool) -> Snapshot:
+        deadline = time.monotonic() + CATCH_UP_S
+        earlier = await self._after_rounds(self._client.status(), SETTLING_ROUNDS - 1)
+        while True:
+            later = await self._after_rounds(earlier, 1)
+            if not needs_drafts or _undrafted(later) == _undrafted(earlier):
+                return later
+            if later.state != "ready" or time.monotonic() > deadline:
+                raise SpectreError(
+                    "The drafter does not draft for every request of the sweep. See "
+                    "`spectre status`, or try a smaller --batch or --context."
+                )
+            earlier = later
 
     async def _after_rounds(self, start: Snapshot, rounds: int) -> Snapshot:
         """Asking for status costs the target CPU, so sleep through most of the rounds."""
@@ -142,3 +158,7 @@ class HeldBatch:
 
 def _round_count(snapshot: Snapshot) -> int:
     return sum(snapshot.totals.rounds.values())
+
+
+def _undrafted(snapshot: Snapshot) -> int:
+    return snapshot.totals.request_rounds - snapshot.totals.drafted_request_rounds

@@ -50,7 +50,8 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True):
 
 class BreakEven(msgspec.Struct, frozen=True):
     context: int
-    largest_batch: int  # that was measured
+    smallest_batch: int  # that was measured
+    largest_batch: int
     batch: int | None  # from which speculation no longer pays; None if it pays at the largest
 
 
@@ -145,7 +146,7 @@ def break_evens(predictions: Sequence[Prediction]) -> list[BreakEven]:
     for context, group in groupby(predictions, key=lambda prediction: prediction.context):
         gains = [(p.batch, _best_speculation(p)) for p in group if p.fixed[1:]]
         if gains:
-            result.append(BreakEven(context, gains[-1][0], _last_crossing(gains)))
+            result.append(BreakEven(context, gains[0][0], gains[-1][0], _last_crossing(gains)))
     return result
 
 

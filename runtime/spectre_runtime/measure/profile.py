@@ -26,7 +26,7 @@ from spectre_runtime.telemetry.store import save_profile
 from spectre_runtime.telemetry.sweep import SweepPoint
 
 PROFILE_SCHEMA = 1
-DEFAULT_GAMMAS = (2, 4, 6)
+DEFAULT_GAMMAS = (2, 4, 8)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,137 @@
+"""`spectre bench` and `spectre profile` against real servers."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import msgspec
+import pytest
+
+from spectre_cli.reports.bench import print_bench
+from spectre_cli.reports.profile import print_profile
+from spectre_runtime.control.formulas import critical_rollback_ratio
+from spectre_runtime.measure.answers import TieJudge, compare_answers
+from spectre_runtime.measure.bench_plan import BenchResult
+from spectre_runtime.measure.endpoint import find_endpoint
+from spectre_runtime.measure.load import Load, Traffic
+from spectre_runtime.measure.profile import ProfileResult
+from spectre_runtime.measure.rows import user_prompt
+from spectre_runtime.measure.stream import Generation
+from spectre_runtime.telemetry import store
+from tests.servers.harness import eventually
+
+PROMPT = user_prompt("Name three rivers, and say where each one flows.")
+
+
+@pytest.fixture
+def spectre(tiny, tmp_path, monkeypatch):
+    """Starts a command with --json on the tiny pair. It must leave the settings as they were."""
+    monkeypatch.setenv("SPECTRE_HOME", str(tmp_path))
+    tiny.await_ready()
+    original = tiny.client.tuning()
+    settings = tiny.client.set({"mode": "serial", "gamma": 5})
+    started = []
+
+    def start(arguments):
+        argv = [sys.executable, "-m", "spectre_cli", *arguments.split(), "--url", tiny.url]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen([*argv, "--json"], cwd=tmp_path, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+    assert tiny.client.tuning() == settings
+    tiny.client.set(msgspec.structs.asdict(original))
+
+
+def result_of(process, shape, exit_code=0):
+    output, errors = process.communicate(timeout=300)
+    assert process.returncode == exit_code, errors
+    assert "Traceback" not in errors
+    return msgspec.json.decode(output, type=shape)
+
+
+def test_bench_compares_modes_and_another_server(spectre, tiny, capsys):
+    workload = "--concurrency 2 --num-prompts 2 --max-tokens 12 --ignore-eos --repeats 2"
+    command = f"bench --modes off,ordinary:3 {workload} --baseline-url {tiny.drafter.url}/v1"
+    result = result_of(spectre(command), BenchResult)
+    off, ordinary, baseline = result.cells
+    assert result.complete
+    for cell in result.cells:
+        assert (len(cell.repeats), cell.service.output_tokens) == (2, 48)
+    for cell in (off, ordinary):
+        assert cell.speculation.tokens == 48
+    assert (off.speculation.drafted, off.speculation.tokens_per_round) == (0, 1)
+    assert ordinary.speculation.accepted > 0
+    assert 1 < ordinary.speculation.accept_length <= 3
+    assert ordinary.over_off == pytest.approx(ordinary.tokens_per_s / off.tokens_per_s)
+    excused = [difference for difference in ordinary.answers.differences if difference.excused]
+    assert ordinary.answers.equal + len(excused) == 4
+    assert baseline.speculation is None
+    print_bench(result)
+    assert f"{ordinary.tokens_per_s:.2f}" in capsys.readouterr().out
+
+
+def test_bench_loads_the_drafter_with_a_share_of_its_capacity(spectre, capsys):
+    native = "--native-qps 0,50% --native-concurrency 1 --native-max-tokens 2"
+    workload = "--modes parallel:3 --num-prompts 1 --max-tokens 48 --ignore-eos"
+    command = f"bench {workload} {native} --target-price 2 --draft-price 1"
+    result = result_of(spectre(command), BenchResult)
+    alone, shared = result.cells
+    assert shared.native_qps == pytest.approx(result.native_capacity_qps / 2)
+    assert alone.native is None
+    assert shared.native.output_tokens > 0
+    assert shared.speculation.accepted > 0
+    assert shared.revenue.drafter > alone.revenue.drafter == 0
+    print_bench(result)
+    assert "Revenue" in capsys.readouterr().out
+
+
+def test_an_interrupted_bench_keeps_its_finished_runs(spectre, tiny, tmp_path):
+    loads = "--concurrency 1,2 --num-prompts 1,10000 --max-tokens 4"
+    process = spectre(f"bench --modes off {loads} --output result.json")
+    eventually((tmp_path / "result.json").exists, "the first run is written")
+    os.kill(process.pid, signal.SIGTERM)
+    result = result_of(process, BenchResult, exit_code=130)
+    assert (result.complete, len(result.cells)) == (False, 1)
+    assert len(json.loads((tmp_path / "result.json").read_text())["cells"]) == 1
+    tiny.flush_cache()
+
+
+def test_a_repeated_prompt_is_prefilled_in_full_and_a_wrong_token_is_not_excused(tiny):
+    target = find_endpoint(tiny.url)
+    before = tiny.status().totals.prefill_tokens
+    load = Load(requests=2, concurrency=1)
+    first, second = Traffic(target, [PROMPT], Generation(4, ignore_eos=True), load).run().replies
+    assert tiny.status().totals.prefill_tokens - before == 2 * first.prompt_tokens
+
+    judge = TieJudge(target)
+    right = first.token_ids[2]
+    assert judge.gap(PROMPT, first.token_ids[:2], (right, right)) <= judge.tolerance
+    second.token_ids[2] = right ^ 1
+    (difference,) = compare_answers([PROMPT], [first], [second], judge).differences
+    assert (difference.position, difference.excused) == (2, False)
+    assert difference.logit_gap > difference.tolerance
+
+
+def test_profile_sweeps_predicts_and_saves(spectre, tiny, capsys):
+    command = "profile --batch 2 --gamma 3 --context 0,160,100000 --rounds 4"
+    result = result_of(spectre(command), ProfileResult)
+    assert [(point.context, point.gamma) for point in result.sweep] == [
+        (context, gamma) for context in (0, 160) for gamma in (1, 3, None)
+    ]
+    assert "context 100000" in result.notes[0]
+    point = result.sweep[4]
+    assert point.prompt_tokens == pytest.approx(160, rel=0.1)
+    assert point.accept_length > 1
+    assert point.r_star == pytest.approx(
+        critical_rollback_ratio(3, point.accept_length, point.t_draft_ms, point.t_target_ms)
+    )
+    assert [prediction.context for prediction in result.predictions] == [0, 160]
+    stored = store.load(tiny.status().setup_key)
+    assert (stored.sweep, stored.costs) == (result.sweep, result.costs)
+    print_profile(result)
+    assert f"{result.predictions[0].best.tokens_per_s:.2f}" in capsys.readouterr().out
