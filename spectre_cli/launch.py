@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import msgspec
 import typer
@@ -84,7 +84,13 @@ def _prepare(launch: Launch, report: Report) -> None:
 
 def _progress() -> Report:
     began = time.monotonic()
-    return lambda text: say(f"[{time.monotonic() - began:4.0f} s] {text}", to=stderr)
+
+    def report(text: str) -> None:
+        # Serving goes on when whoever was reading has gone. On a broken pipe, rich would exit.
+        with suppress(OSError, SystemExit):
+            say(f"[{time.monotonic() - began:4.0f} s] {text}", to=stderr)
+
+    return report
 
 
 def _hide_from_process_list(api_key: str | None) -> None:

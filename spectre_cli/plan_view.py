@@ -3,11 +3,11 @@
 import json
 import shlex
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 
 from spectre_cli.printing import print_json, say, stderr
 from spectre_cli.status_view import measurements
-from spectre_runtime.client import Client
+from spectre_runtime.client import Client, UnreachableError
 from spectre_runtime.deploy.link import is_loopback
 from spectre_runtime.deploy.plan import Launch, Plan
 from spectre_runtime.deploy.settings import ServerSettings
@@ -55,7 +55,11 @@ def show_ready(launch: Launch, *, detached: bool, as_json: bool) -> None:
     plan, front = launch.plan, launch.plan.front
     snapshot = None
     if front.role == "target":
-        with closing(Client(front.url, launch.secrets.api_key)) as client:
+        # Early clients may keep it too busy to answer, which is no reason to stop it.
+        with (
+            closing(Client(front.url, launch.secrets.api_key)) as client,
+            suppress(UnreachableError),
+        ):
             snapshot = client.status()
     if as_json:
         print_json(snapshot or {"model": front.model, "url": front.url, "listen": front.endpoint})
@@ -67,7 +71,7 @@ def show_ready(launch: Launch, *, detached: bool, as_json: bool) -> None:
     if snapshot:
         say(f"  {'mode':<10} {snapshot.speculation.mode}")
         say(f"  {'measured':<10} {measurements(snapshot.speculation)}")
-    else:
+    elif front.endpoint:
         say(f"  {'drafts at':<10} {front.endpoint}  (give it to `spectre up --draft-endpoint`)")
     message = {"role": "user", "content": "Write a Python function that reverses a string."}
     body = json.dumps({"model": front.served_as, "messages": [message], "max_tokens": 128})
@@ -75,5 +79,5 @@ def show_ready(launch: Launch, *, detached: bool, as_json: bool) -> None:
     say("\nTry it:", "bold")
     say(f"  curl {shlex.quote(f'{front.url}/v1/chat/completions')}{key} \\")
     say(f"    -H 'Content-Type: application/json' \\\n    -d {shlex.quote(body)}\n")
-    watch = "`spectre monitor`" if snapshot else "`spectre logs -f`"
+    watch = "`spectre logs -f`" if front.endpoint else "`spectre monitor`"
     say(f"Watch it with {watch}. Stop it with {'`spectre down`' if detached else 'Ctrl-C'}.")

@@ -36,10 +36,11 @@ def plan_up(settings: UpSettings, node: Node | None = None) -> Launch:
     secrets = Secrets(settings.api_key, read_secret(settings.link_secret_file))
     remote = _remote_drafters(settings, secrets)
     target_port, *draft_ports = _ports(settings)
+    node = node or this_node()
+    _device(node, settings)  # a missing GPU is reported before the hub is asked anything
 
     models, fingerprint = read_pair(settings)
     target, *drafters = models
-    node = node or this_node()
     places = place_pair(node, settings, models)
 
     run_dir = new_run_folder()
@@ -216,7 +217,7 @@ def _ports(settings: UpSettings) -> list[int]:
 
 def place_pair(node: Node, settings: UpSettings, models: Sequence[Model]) -> list[Placement]:
     target, *drafters = models
-    device = choose_device(node, settings.device, bool(settings.target_gpus or settings.draft_gpus))
+    device = _device(node, settings)
     demand = Demand(
         target=footprint(target, device, settings.target_args, settings.context_length),
         drafters=tuple(footprint(model, device, settings.draft_args) for model in drafters),
@@ -228,6 +229,10 @@ def place_pair(node: Node, settings: UpSettings, models: Sequence[Model]) -> lis
         mem_fraction=settings.mem_fraction_static,
     )
     return _place(node, device, demand)
+
+
+def _device(node: Node, settings: UpSettings) -> str:
+    return choose_device(node, settings.device, bool(settings.target_gpus or settings.draft_gpus))
 
 
 def _place(node: Node, device: str, demand: Demand) -> list[Placement]:

@@ -17,6 +17,7 @@ from spectre_runtime.telemetry.store import save_costs
 POLL_S = 0.1
 LOCAL_LINK_TIMEOUT_S = 60
 WARM_UP_TOKENS = 24
+REPEAT_WARM_UP_TOKENS = 12  # with saved costs, a start only has to show that it speculates
 # Model-written. Between them they hold text that is easy to draft and text that is hard.
 WARM_UP_PROMPTS = (
     "Question: A train covers 120 km in 2 hours. How fast is it going?\nAnswer: To find",
@@ -106,7 +107,8 @@ class Readiness:
         self._patiently(lambda: client.set({"mode": mode}))
 
     def _generate(self, http: httpx.Client, prompt: str) -> None:
-        sampling = {"max_new_tokens": WARM_UP_TOKENS, "temperature": 0, "ignore_eos": True}
+        tokens = REPEAT_WARM_UP_TOKENS if self._plan.reuses_costs else WARM_UP_TOKENS
+        sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
         try:
             response = http.post(
                 f"{self._plan.front.url}/generate",

@@ -57,9 +57,14 @@ class Seat:
     def schedule_restart(self) -> str:
         """Clear away a dead worker, and say what happened and what will."""
         cause, _, _ = self._post_mortem()
-        delay = self._backoff.delay_after(time.monotonic() - self._filled_at)
-        self.restart_at = time.monotonic() + delay
-        return f"The {self.plan.name} ended: {cause}. Restarting it in {delay:.0f} s."
+        return self._retry_later(f"ended: {cause}", lived_s=time.monotonic() - self._filled_at)
+
+    def restart(self) -> str:
+        try:
+            self.fill()
+        except OSError as error:  # short of memory or processes, perhaps not for long
+            return self._retry_later(f"could not be started: {error.strerror}", lived_s=0)
+        return f"The {self.plan.name} was restarted, and is loading."
 
     def failure(self, hang: str | None = None) -> SpectreError:
         """Clear away a dead or hung worker, and explain it."""
@@ -81,6 +86,11 @@ class Seat:
             cpus=list(self.plan.placement.cpus),
             gpus=[gpu.uuid for gpu in self.plan.placement.gpus],
         )
+
+    def _retry_later(self, what: str, lived_s: float) -> str:
+        delay = self._backoff.delay_after(lived_s)
+        self.restart_at = time.monotonic() + delay
+        return f"The {self.plan.name} {what}. Restarting it in {delay:.0f} s."
 
     def _post_mortem(self) -> tuple[str, str, list[str]]:
         worker = self.worker

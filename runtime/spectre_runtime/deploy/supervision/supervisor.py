@@ -7,19 +7,19 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import closing, suppress
 from pathlib import Path
+from traceback import format_exc
 from typing import Literal
 
 import msgspec
 import psutil
 
-from spectre_runtime.client import Client, UnreachableError
 from spectre_runtime.deploy.command import Secrets
 from spectre_runtime.deploy.models.files import Report
 from spectre_runtime.deploy.plan import Plan
 from spectre_runtime.deploy.runs import TUNING_FILE, claim_run_folder, linked
 from spectre_runtime.deploy.supervision.logs import SUPERVISOR, Log, log_path
+from spectre_runtime.deploy.supervision.pulse import Pulse
 from spectre_runtime.deploy.supervision.readiness import Readiness
 from spectre_runtime.deploy.supervision.seat import Seat
 from spectre_runtime.errors import SpectreError
@@ -27,8 +27,6 @@ from spectre_runtime.telemetry.record import DeploymentRecord, Process, write_re
 from spectre_runtime.telemetry.snapshot import RECENT_EVENTS, Event
 
 TICK_S = 0.2
-PROBE_EVERY_S = 5.0
-PROBE_TIMEOUT_S = 2.0
 
 
 class Supervisor:
@@ -60,8 +58,8 @@ class Supervisor:
                 self._watch()
                 self._drain()
                 return True
-            except SpectreError as error:
-                self._note(f"error: {error}")
+            except Exception as error:  # when detached, the log is the only witness
+                self._note(f"error: {error if isinstance(error, SpectreError) else format_exc()}")
                 raise
             finally:
                 self._enter("stopping")
@@ -105,36 +103,30 @@ class Supervisor:
 
     def _watch(self) -> None:
         front, *drafters = self._seats
-        hang_timeout = self._plan.hang_timeout
-        silent_s, probed = 0.0, time.monotonic()
-        with closing(Client(front.plan.url, self._secrets.api_key, PROBE_TIMEOUT_S)) as client:
+        patience_s = self._plan.hang_timeout
+        # A drafter that runs alone has no status route. Its targets' breakers notice a hang.
+        pulse = Pulse(front.plan.url, self._secrets.api_key, patience_s) if patience_s else None
+        try:
             while not self._stop_requests:
-                time.sleep(TICK_S)
-                if front.has_ended and not self._stop_requests:
+                if front.has_ended:
                     raise front.failure()
+                if pulse and pulse.lost_after(TICK_S):
+                    raise front.failure(
+                        f"The target hangs: its scheduler was silent for {patience_s:.0f} s. "
+                        "Start it again, with a longer --hang-timeout if the machine is that slow."
+                    )
                 for seat in drafters:
                     self._keep_running(seat)
-                if hang_timeout and time.monotonic() - probed > min(
-                    PROBE_EVERY_S, hang_timeout / 4
-                ):
-                    # Counted probe by probe, so that a pause of our own is not blamed on it.
-                    gap = min(time.monotonic() - probed, 2 * PROBE_EVERY_S)
-                    probed = time.monotonic()
-                    silent_s = 0.0 if _answers(client) else silent_s + gap
-                    if silent_s >= hang_timeout:
-                        raise front.failure(
-                            f"The target hangs: its scheduler was silent for {hang_timeout:.0f} s. "
-                            "Start it again; raise --hang-timeout if its steps are that slow."
-                        )
+                time.sleep(TICK_S)
+        finally:
+            if pulse:
+                pulse.close()
 
     def _keep_running(self, seat: Seat) -> None:
-        if self._stop_requests:
-            return
         if seat.has_ended:
             self._record_restart(seat.schedule_restart())
         elif seat.restart_at is not None and time.monotonic() >= seat.restart_at:
-            seat.fill()
-            self._record_restart(f"The {seat.plan.name} was restarted, and is loading.")
+            self._record_restart(seat.restart())
 
     def _drain(self) -> None:
         self._enter("stopping")
@@ -173,19 +165,10 @@ class Supervisor:
 
     def _report(self, text: str) -> None:
         self._note(text)
-        with suppress(OSError):  # whoever was reading has gone, and serving goes on
-            self._show(text)
+        self._show(text)
 
     def _note(self, text: str) -> None:
         self._log.write(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {text}")
-
-
-def _answers(client: Client) -> bool:
-    try:
-        client.status()
-    except UnreachableError:
-        return False
-    return True
 
 
 def _in_thread(work: Callable[[], None]) -> Future[None]:

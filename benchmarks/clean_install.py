@@ -1,0 +1,108 @@
+"""Install the last commit outside the checkout, as a user would, and serve a request with it.
+
+    python3 benchmarks/clean_install.py [--source wheel|git] [--uv PATH] [-- FLAGS OF spectre up]
+
+Each source gets a new virtual environment of about 10 GB, which is removed afterwards. This
+script needs only the standard library.
+"""
+
+import argparse
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+TIMEOUT_S = 3600
+SMALL = "SmolLM2-135M-Instruct"
+QUESTION = {"role": "user", "content": "Count from 1 to 10."}
+# What SGLang does with our entry points when spectre did not start it.
+PLAIN_SGLANG = """
+from sglang.srt.platforms import current_platform
+from sglang.srt.plugins import load_plugins
+from sglang.srt.plugins.hook_registry import HookRegistry
+load_plugins()
+assert "spectre" not in type(current_platform).__module__, current_platform
+assert not HookRegistry._hooks, HookRegistry._hooks
+"""
+
+
+def check(source: str, folder: Path, uv: str | None, flags: list[str]) -> str:
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("SPECTRE_", "PYTHON"))}
+    environment["SPECTRE_HOME"] = str(folder / "home")
+
+    def run(*call: object) -> str:
+        return subprocess.run(
+            list(map(str, call)),
+            cwd=folder,
+            env=environment,
+            stdout=subprocess.PIPE,
+            text=True,
+            check=True,
+            timeout=TIMEOUT_S,
+        ).stdout
+
+    run(sys.executable, "-m", "venv", "venv")
+    python, spectre = folder / "venv/bin/python", folder / "venv/bin/spectre"
+    requirement = f"git+{CHECKOUT.as_uri()}"
+    if source == "wheel":
+        run(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", requirement)
+        (requirement,) = map(str, folder.glob("dist/*.whl"))
+    if uv:
+        run(uv, "pip", "install", "--quiet", "--python", python, requirement)
+    else:
+        run(python, "-m", "pip", "install", requirement)
+
+    (package,) = folder.glob("venv/lib/*/site-packages/spectre_cli")
+    data = [*(CHECKOUT / "spectre_cli").rglob("*.tcss")]
+    if lost := [f for f in data if not (package.parent / f.relative_to(CHECKOUT)).exists()]:
+        sys.exit(f"{source}: not installed: {lost}")
+    if "smollm2" not in json.loads(run(spectre, "profiles", "--json")):
+        sys.exit(f"{source}: the built-in profiles are not installed")
+    run(python, "-c", PLAIN_SGLANG)
+    try:
+        before = json.loads(run(spectre, "up", "--detach", "--json", *flags))
+        answer = ask(before["target"]["url"])
+        after = json.loads(run(spectre, "status", "--json"))
+    finally:
+        run(spectre, "down")
+    accepted = after["totals"]["accepted"] - before["totals"]["accepted"]
+    if not accepted:
+        sys.exit(f"{source}: the request was served, but no draft was accepted")
+    return (
+        f"{source}: {run(spectre, '--version').strip()}, {accepted} drafts accepted in {answer!r}"
+    )
+
+
+def ask(url: str) -> str:
+    body = {"model": "default", "messages": [QUESTION], "max_tokens": 24, "temperature": 0}
+    request = urllib.request.Request(
+        f"{url}/v1/chat/completions",
+        json.dumps(body).encode(),
+        {"Content-Type": "application/json"},
+    )
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(request, timeout=TIMEOUT_S) as response:
+        return json.load(response)["choices"][0]["message"]["content"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--source", choices=("wheel", "git"), help="default: both")
+    parser.add_argument("--uv", metavar="PATH", help="install with this uv, which is quicker")
+    parser.add_argument("flags", nargs="*", help=f"for spectre up; default: {SMALL} on both sides")
+    given = parser.parse_args()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        flags = ["--port", str(listener.getsockname()[1]), "--mode", "ordinary"]
+    flags += given.flags or ["--target", SMALL, "--draft", SMALL]
+    for source in [given.source] if given.source else ["wheel", "git"]:
+        with tempfile.TemporaryDirectory(prefix="spectre-") as folder:
+            print(check(source, Path(folder), given.uv, flags), flush=True)
+
+
+if __name__ == "__main__":
+    main()

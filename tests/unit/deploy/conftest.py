@@ -1,0 +1,54 @@
+import itertools
+import os
+import socket
+import sys
+
+import pytest
+
+from spectre_cli.app import main
+from spectre_runtime.deploy.planning import plan_up
+from spectre_runtime.deploy.settings import UpSettings
+from tests.unit.deploy.described import QWEN3_06B, QWEN3_32B, model_folder
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("SPECTRE_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("SPECTRE_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@pytest.fixture
+def model(tmp_path):
+    numbers = itertools.count()
+    return lambda config, **more: model_folder(tmp_path / f"m{next(numbers)}", config, **more)
+
+
+@pytest.fixture
+def plan(model, port):
+    def make(node, target=QWEN3_32B, drafts=(QWEN3_06B,), **settings):
+        target, *draft = (model(m) if isinstance(m, dict) else m for m in (target, *drafts))
+        return plan_up(
+            UpSettings(target=target, draft=tuple(draft), port=port, **settings), node
+        ).plan
+
+    return make
+
+
+@pytest.fixture
+def spectre(monkeypatch, capsys):
+    """Runs the command in this process. Gives its exit code, output and errors."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["spectre", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run

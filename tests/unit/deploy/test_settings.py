@@ -1,0 +1,93 @@
+import pytest
+
+from spectre_cli.profile_files import built_in_profiles
+from spectre_cli.settings import resolve_up
+from spectre_runtime.errors import UsageError
+
+
+@pytest.fixture
+def profile(tmp_path):
+    def write(text, encoding="utf-8"):
+        (tmp_path / "mine.toml").write_bytes(text.encode(encoding))
+        return str(tmp_path / "mine.toml")
+
+    return write
+
+
+def test_flags_win_over_the_environment_which_wins_over_the_file(profile, monkeypatch):
+    path = profile("port = 1\ngamma = 2\nmode = 'off'")
+    monkeypatch.setenv("SPECTRE_PORT", "2")
+    monkeypatch.setenv("SPECTRE_GAMMA", "3")
+    shown = resolve_up({"port": "3", "gamma": None}, path).shown()
+    assert [tuple(shown[key].values()) for key in ("port", "gamma", "mode", "max_gamma")] == [
+        (3, "flag"),
+        (3, "SPECTRE_GAMMA"),
+        ("off", f"profile {path}"),
+        (8, "default"),
+    ]
+
+
+def test_a_port_that_kubernetes_injects_is_ignored(monkeypatch):
+    monkeypatch.setenv("SPECTRE_PORT", "tcp://127.0.0.1:80")
+    monkeypatch.setenv("SPECTRE_DRAFT_PORT", "tcp://127.0.0.1:81")
+    settings = resolve_up({}).settings
+    assert (settings.port, settings.draft_port) == (30000, None)
+
+
+def test_the_default_drafter_goes_only_with_the_default_target():
+    assert resolve_up({}).settings.draft == ("HuggingFaceTB/SmolLM2-135M-Instruct",)
+    assert resolve_up({"target": "Qwen3-32B"}).settings.draft == ()
+    assert resolve_up({"draft_endpoint": ["localhost:9"]}).settings.draft == ()
+
+
+@pytest.mark.parametrize("name", built_in_profiles())
+def test_built_in_profiles_name_a_pair(name):
+    resolved = resolve_up({}, name.upper())
+    assert resolved.sources["target"] == resolved.sources["draft"] == f"profile {name.upper()}"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_profile_is_read_as_people_save_it(profile, encoding):
+    text = (
+        "\r\nMode = 'Hybrid'\r\n\r\nMax-Model-Len = '512'\r\ntarget_cpus = '0-2, 5'\r\n"
+        "draft_cpus = 3\r\nbranches = 'Off'\r\ntarget_args = \"--a 'b c'\"\r\n"
+    )
+    got = resolve_up({}, profile(text, encoding)).settings
+    assert (got.mode, got.context_length, got.branches) == ("hybrid", 512, False)
+    assert (got.target_cpus, got.draft_cpus, got.target_args) == (
+        (0, 1, 2, 5),
+        (3,),
+        ("--a", "b c"),
+    )
+
+
+def test_a_path_in_a_profile_starts_at_its_folder(profile, tmp_path):
+    (tmp_path / "key").touch()
+    settings = resolve_up({}, profile("link_secret_file = 'key'")).settings
+    assert settings.link_secret_file == str(tmp_path / "key")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("gama = 3", "no key 'gama'. Did you mean gamma?"),
+        ("gamma = 'wide'", "gamma cannot be 'wide'. Use a whole number from 2 to 16"),
+        ("port = true", "port cannot be True"),
+        ("mode = 'hybird'", "Did you mean hybrid?"),
+        ("compression_ratio = nan", "above 0"),
+        ("target_gpus = '3-1'", "such as 0,1"),
+        ("target_args = '--a \"b'", "quoted as in a shell"),
+        ("api_key = 'two words'", "api_key cannot be that."),
+        ("[server]\nport = 1", "no [sections]"),
+        ("mode = off", "line 1"),
+        ("port = 1\nPort = 2", "twice"),
+        ("version = 2", "reads version 1"),
+        pytest.param("#" * 70000, "over 65536 bytes", id="huge"),
+    ],
+)
+def test_a_mistake_names_the_file_and_the_remedy(profile, text, message):
+    path = profile(text)
+    with pytest.raises(UsageError) as caught:
+        resolve_up({}, path)
+    assert path in str(caught.value)
+    assert message in str(caught.value)
