@@ -40,11 +40,15 @@ def profile_text(path: Path) -> str:
 def read_profile(path: Path) -> dict[str, object]:
     """Its keys in one spelling: `Max-Gamma` is `max_gamma`."""
     try:
-        table = tomllib.loads(profile_text(path))
+        table = tomllib.loads(profile_text(path).replace("\N{NO-BREAK SPACE}", " "))  # as pasted
     except (ValueError, RecursionError) as error:
         raise UsageError(
             f"{path} is not valid TOML: {error}. Write one key = value a line, with text in quotes."
         ) from None
+    if not table:
+        raise UsageError(
+            f"{path} sets nothing. `spectre profiles {DEFAULT_PROFILE}` shows a sample."
+        )
     values: dict[str, object] = {}
     for written, value in table.items():
         key = written.strip().lower().replace("-", "_")

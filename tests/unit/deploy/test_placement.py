@@ -104,6 +104,7 @@ def test_with_no_gpu_a_large_model_is_refused(plan):
         (gpu_node(3), {"draft_gpus": (1, 2)}, "tensor parallelism for a drafter"),
         (gpu_node(1), {"device": "cpu", "draft_gpus": (0,)}, "--device cpu"),
         (node(), {"target_cpus": (7,)}, "Choose from 0,1"),
+        (gpu_node(8), {"context_length": 50000}, "beyond the 40960 tokens"),
         (node(), {"tp": 4}, "a core for each rank"),
     ],
 )
@@ -145,7 +146,7 @@ def test_an_fp8_cache_holds_twice_the_tokens(plan):
 def test_on_the_cpu_both_models_get_every_core(plan):
     made = plan(node(), SMOLLM2_17B, [SMOLLM2_135M])
     assert [worker.command.cpus for worker in made.workers] == [(0, 1), (0, 1)]
-    assert [flags(worker)["--max-total-tokens"] for worker in made.workers] == ["8448", "32768"]
+    assert [flags(worker)["--max-total-tokens"] for worker in made.workers] == ["8468", "32768"]
     assert masks(made) == ["", ""]
     assert "--disable-overlap-schedule" in flags(made.front)
 

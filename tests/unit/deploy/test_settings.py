@@ -49,7 +49,7 @@ def test_built_in_profiles_name_a_pair(name):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_profile_is_read_as_people_save_it(profile, encoding):
     text = (
-        "\r\nMode = 'Hybrid'\r\n\r\nMax-Model-Len = '512'\r\ntarget_cpus = '0-2, 5'\r\n"
+        "\r\nMode\xa0= 'Hybrid'\r\n\r\nMax-Model-Len = '512'\r\ntarget_cpus = '0-2, 5'\r\n"
         "draft_cpus = 3\r\nbranches = 'Off'\r\ntarget_args = \"--a 'b c'\"\r\n"
     )
     got = resolve_up({}, profile(text, encoding)).settings
@@ -81,6 +81,7 @@ def test_a_path_in_a_profile_starts_at_its_folder(profile, tmp_path):
         ("[server]\nport = 1", "no [sections]"),
         ("mode = off", "line 1"),
         ("port = 1\nPort = 2", "twice"),
+        ("", "sets nothing"),
         ("version = 2", "reads version 1"),
         pytest.param("#" * 70000, "over 65536 bytes", id="huge"),
     ],

@@ -16,6 +16,7 @@ class Architecture:
     kv_heads: int
     kv_values: int  # numbers kept for one token, over all layers
     context: int
+    stretches_context: bool  # by RoPE scaling, beyond `context`
     embedding_parameters: int  # which quantisation leaves alone
     linear_parameters: int
     stored_float32: bool
@@ -70,6 +71,8 @@ def _read(config: Mapping[str, Any]) -> Architecture:
         kv_heads=kv_heads,
         kv_values=layers * kv_values,
         context=number("max_position_embeddings", "n_positions", default=2048),
+        stretches_context="factor"
+        in (config.get("rope_scaling") or config.get("rope_parameters") or {}),
         embedding_parameters=tables * number("vocab_size") * hidden,
         linear_parameters=layers * (attention + experts * 3 * hidden * inner),
         stored_float32=(config.get("dtype") or config.get("torch_dtype")) == "float32",

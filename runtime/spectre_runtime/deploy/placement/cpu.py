@@ -6,7 +6,7 @@ from spectre_runtime.deploy.placement.node import Node
 from spectre_runtime.deploy.units import GIB, gib
 from spectre_runtime.errors import SpectreError, UsageError
 
-TARGET_KV_BYTES = 3_400_000_000
+TARGET_KV_BYTES = 3_330_000_000  # one full context of the default target, in float32
 DRAFTER_KV_BYTES = 1_600_000_000
 AMPLE_TOKENS = 32768
 SPARE_TOKENS = 256  # beyond a full context, for the drafts under verification
@@ -53,9 +53,7 @@ def _others(node: Node, taken: tuple[int, ...]) -> tuple[int, ...]:
 
 def _kv_tokens(model: Footprint, budget: int) -> int:
     tokens = min(budget // model.kv_token, max(model.context + SPARE_TOKENS, AMPLE_TOKENS))
-    if model.context + SPARE_TOKENS <= tokens < model.context + 2 * SPARE_TOKENS:
-        tokens = model.context + SPARE_TOKENS
-    return max(tokens, (model.required_tokens or 0) + SPARE_TOKENS)
+    return model.pool_tokens or max(tokens, (model.required_tokens or 0) + SPARE_TOKENS)
 
 
 def _check_memory(node: Node, demand: Demand, placements: list[Placement]) -> None:

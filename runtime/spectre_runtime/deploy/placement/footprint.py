@@ -1,11 +1,13 @@
 """The memory that a model takes once it is loaded with the user's arguments."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from spectre_runtime.deploy.models.architecture import Architecture
 from spectre_runtime.deploy.models.files import Model
 from spectre_runtime.deploy.support import flag_values
+from spectre_runtime.errors import UsageError
 
 SCALE_OVERHEAD = 1.04  # quantised weights come with scales and zero points
 
@@ -17,6 +19,7 @@ class Footprint:
     weights: int  # bytes, at the peak of loading
     kv_token: int  # bytes for one token
     required_tokens: int | None = None  # a context length that the user asked for
+    pool_tokens: int | None = None  # a KV pool's size that the user fixed
 
     @property
     def context(self) -> int:
@@ -34,14 +37,31 @@ def footprint(
     dtype = flags.get("--dtype") or ("float32" if device == "cpu" else "auto")
     width = 4 if dtype in ("float32", "float") else 2
     kv_width = 1 if "fp8" in (flags.get("--kv-cache-dtype") or "") else width
-    asked = flags.get("--context-length") or ""
+    required = _number(flags.get("--context-length")) or context_length
+    if required and "--json-model-override-args" not in flags:
+        _check_context(model, required)
     return Footprint(
         name=model.name,
         architecture=model.architecture,
         weights=int(_weight_bytes(model, width, flags.get("--quantization"))),
         kv_token=model.architecture.kv_values * kv_width,
-        required_tokens=int(asked) if asked.isdecimal() else context_length,
+        required_tokens=required,
+        pool_tokens=_number(flags.get("--max-total-tokens")),
     )
+
+
+def _number(text: str | None) -> int | None:
+    return int(text) if text and text.isdecimal() else None
+
+
+def _check_context(model: Model, tokens: int) -> None:
+    shape = model.architecture
+    allowed = shape.stretches_context or os.environ.get("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
+    if tokens > shape.context and not allowed:
+        raise UsageError(
+            f"--context-length {tokens} is beyond the {shape.context} tokens of {model.name}. "
+            "Lower it, or pass on RoPE scaling with SGLang's --json-model-override-args."
+        )
 
 
 def _weight_bytes(model: Model, width: int, quantise_as: str | None) -> float:
