@@ -24,7 +24,7 @@ from spectre_runtime.deploy.supervision.logs import Log
 from spectre_runtime.deploy.supervision.readiness import is_ready
 from spectre_runtime.deploy.supervision.worker import Worker
 
-START_TIMEOUT_S = 400
+START_TIMEOUT_S = 1500  # enough to capture graphs; pytest has its own, shorter limit
 REQUEST_TIMEOUT_S = 200
 CORES = sorted(os.sched_getaffinity(0))
 ONE_CORE_EACH = ["--device", "cpu", "--target-cpus", CORES[0], "--draft-cpus", CORES[-1]]
@@ -35,11 +35,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def eventually(condition, what, timeout_s=60):
+def eventually(condition, what, timeout_s=60, every_s=0.05):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"never happened: {what}"
-        time.sleep(0.05)
+        time.sleep(every_s)
     return result
 
 
@@ -181,8 +181,8 @@ class Command:
 
         return eventually(announced, "spectre is ready", START_TIMEOUT_S)
 
-    def logs(self):
-        return "".join(log.read_text() for log in self.home.rglob("*.log"))
+    def logs(self, worker="*"):
+        return "".join(log.read_text() for log in self.home.rglob(f"{worker}.log"))
 
     def stop(self):
         self.process.terminate()

@@ -7,8 +7,7 @@ from math import log2
 
 # One slow pass (a page fault, a collection) must not overturn the plan.
 _LARGEST_CORRECTION = 0.3
-# A size that once looked bad is believed a little less each round, so it gets tried again.
-_DETAIL_FADE = 0.995
+_LONGEST_MEMORY = 512  # rounds
 
 
 class Curve:
@@ -37,49 +36,64 @@ def bucket(size: int) -> int:
 
 
 @dataclass
-class _Correction:
-    common: float
-    by_tokens: dict[int, float] = field(default_factory=dict)
+class _Surplus:
+    """What rounds of one size cost beyond the start-up curve."""
+
+    seconds: float
+    samples: int = 0
+    seen: int = 0  # the cell's round
+
+    def is_fresh(self, now: int) -> bool:
+        """A figure lapses, and soon if it rests on one round, so that its size is tried again."""
+        return now - self.seen <= min(_LONGEST_MEMORY, 24 * self.samples**2)
+
+
+@dataclass
+class _Cell:
+    rounds: int = 0
+    by_tokens: dict[int, _Surplus] = field(default_factory=dict)
 
 
 class VerifyCosts:
     """A round's cost: the start-up curve over tokens, plus what live rounds add to it.
 
-    Attention and scheduling add about the same at every width, so each batch size and context
-    length has one common correction, and a fading one for each size that has run.
+    Each batch size and context length learns its own surplus. Where none is known the estimate is
+    hopeful: nothing for a plain round, and no more for wider rounds than for the widest seen. So
+    the planner tries a size exactly when it might be the best, which is all the exploring it does.
     """
 
     def __init__(self, calibration: Mapping[int, float]) -> None:
         self.curve = Curve(calibration)
-        self._corrections: dict[tuple[int, int], _Correction] = {}
-        self._latest = _Correction(0.0)
+        self._cells: dict[tuple[int, int], _Cell] = {}
 
     def at(self, batch: int, context: int) -> Callable[[float], float]:
         """Seconds by tokens verified, for `batch` requests of mean length `context`."""
-        correction = self._corrections.get(_cell(batch, context), _Correction(self._latest.common))
+        cell = self._cells.get(_cell(batch, context), _Cell())
+        known = {n: s.seconds for n, s in cell.by_tokens.items() if s.is_fresh(cell.rounds)}
+        lowest = min([0.0, *known.values()])
+        surplus = Curve({bucket(batch): lowest} | known)
 
         def seconds(tokens: float) -> float:
             calibrated = self.curve(tokens)
-            detail = correction.by_tokens.get(bucket(round(tokens)), 0.0)
-            return max(calibrated + correction.common + detail, calibrated / 4)
+            return max(calibrated + surplus(min(tokens, surplus.sizes[-1])), calibrated / 4)
 
         return seconds
 
     def observe(self, batch: int, context: int, tokens: int, seconds: float) -> None:
-        predicted = self.at(batch, context)(tokens)
-        error = seconds - predicted
-        cell = _cell(batch, context)
-        if cell not in self._corrections:
-            self._corrections[cell] = _Correction(self._latest.common + min(error, predicted))
-            self._latest = self._corrections[cell]
-            return
-        self._latest = correction = self._corrections[cell]
-        error = min(error, predicted * _LARGEST_CORRECTION)
-        details = correction.by_tokens
-        for size in details:
-            details[size] *= _DETAIL_FADE
-        correction.common += 0.15 * error
-        details[bucket(tokens)] = details.get(bucket(tokens), 0.0) + 0.1 * error
+        cell = self._cells.setdefault(_cell(batch, context), _Cell())
+        cell.rounds += 1
+        calibrated = self.curve(tokens)
+        own = cell.by_tokens.setdefault(bucket(tokens), _Surplus(0.0))
+        error = seconds - calibrated - own.seconds
+        if not own.samples or not own.is_fresh(cell.rounds):
+            own.seconds += error
+        else:
+            error = min(error, (calibrated + own.seconds) * _LARGEST_CORRECTION)
+            own.seconds += error * max(0.1, 1 / (own.samples + 1))
+            if own.samples > 8:  # then it is the machine that changed, for every size
+                for other in cell.by_tokens.values():
+                    other.seconds += 0.05 * error
+        own.samples, own.seen = own.samples + 1, cell.rounds
 
 
 def _cell(batch: int, context: int) -> tuple[int, int]:

@@ -87,7 +87,7 @@ def single_round(
     grades = _draft_grades(round(conditions.agreement, 2), round(conditions.doubt, 1), width)
     options = [outcome(accepted, everything)]
     for size in conditions.pass_sizes:
-        if batch < size < everything:
+        if batch + width - 1 <= size < everything:  # else no request could use its full width
             room, gained = float(size - batch), 0.0
             for gain, per_request in grades:
                 taken = min(room, per_request * with_drafts)

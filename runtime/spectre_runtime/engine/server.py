@@ -15,6 +15,9 @@ def main() -> None:
     if spec is None:
         fatal("this module is started by `spectre up`, not by hand.")
     os.environ.setdefault("SGLANG_EXTERNAL_MODEL_PACKAGE", "spectre_runtime.engine.models")
+    if isinstance(spec, TargetSpec):
+        # It would freeze the attention plan that a chain's verification renews on the host.
+        os.environ["SGLANG_ENABLE_METADATA_GLUE_GRAPH"] = "0"
     if spec.device == "cpu":
         # SGLang compiles a few small functions on first use, which would stall a round for long.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")

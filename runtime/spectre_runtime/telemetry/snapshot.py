@@ -107,6 +107,8 @@ class Seconds(Struct, kw_only=True):
     prefill: float = 0.0
     draft: float = 0.0  # the drafters' steps for this target
     draft_prefill: float = 0.0
+    bookkeeping: float = 0.0  # processor time to plan rounds, talk to drafters and count
+    scheduler: float = 0.0  # processor time that SGLang spends between two rounds
 
 
 class Totals(Struct, kw_only=True):

@@ -40,6 +40,7 @@ class SglangDraftModel(DraftKv):
             stopwatch = Stopwatch(self._device)
             best = [self._read(feeds).softmax(-1).topk(_RANKS)]
             for step in range(1, steps):
+                self._protect_host_plan()
                 grown = [length + step for length in lengths]
                 logits = batches.decode(self._runner, rows, grown, best[-1].indices[:, 0])
                 best.append(logits.softmax(-1).topk(_RANKS))
@@ -67,6 +68,11 @@ class SglangDraftModel(DraftKv):
         if len(rows) == len(feeds):
             return logits
         return logits[to_device([end - 1 for end in accumulate(counts)], self._device)]
+
+    def _protect_host_plan(self) -> None:
+        """FlashInfer plans each step in one pinned buffer, which the last step may still need."""
+        if self._device != "cpu" and self._runner.attn_backend.needs_cpu_seq_lens:
+            torch.cuda.current_stream().synchronize()
 
     @contextmanager
     def _forward_stream(self) -> Iterator[None]:

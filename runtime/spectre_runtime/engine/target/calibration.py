@@ -117,3 +117,6 @@ def trial(worker: Any, widths: Widths, verify: VerifyPass) -> Iterator[Trial]:
     finally:
         allocator.free(slots)
         table.free_rows(rows)
+        torch.get_device_module(
+            worker.model_runner.device
+        ).synchronize()  # rounds use other streams

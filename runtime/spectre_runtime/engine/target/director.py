@@ -13,6 +13,7 @@ from sglang.srt.runtime_context import get_exec
 
 from spectre_runtime.engine.device import Stopwatch
 from spectre_runtime.engine.pools import kv_tokens_in_use
+from spectre_runtime.engine.target.host_time import HostTime
 from spectre_runtime.engine.target.serving import Serving
 from spectre_runtime.protocol.request import Request
 from spectre_runtime.rounds.assembly import Verifier, build_conductor
@@ -40,9 +41,10 @@ class Director:
             for socket in link.sockets:
                 scheduler.idle_sleeper.poller.register(socket, zmq.POLLIN)
         self._conductor = conductor = build_conductor(spec, verifier, link, time.time)
-        self.serving = serving = Serving(
+        self._serving = serving = Serving(
             spec.model, scheduler.max_total_num_tokens, conductor.tally.totals
         )
+        self._host_time = HostTime(conductor.tally.totals.seconds)
         self._requests: dict[Any, Request | None] = {}  # by SGLang's Req; None decodes plainly
         self._in_flight: deque[_InFlight] = deque()
         self._idle_since: float | None = None  # when the device finished the round before
@@ -51,6 +53,7 @@ class Director:
         )
 
     def before_prefill(self, batch: Any) -> None:
+        self._host_time.interrupted()
         self._settle(block=False)
         opened = [self._open(req) for req in batch.reqs if req not in self._requests]
         if requests := [request for request in opened if request is not None]:
@@ -77,10 +80,12 @@ class Director:
         self._launched(stopwatch, tokens, commit)
 
     def next_round(self, batch: Any) -> Round:
-        self._settle(block=False)
-        self._look_at_scheduler()
-        requests = [self._requests.get(req) for req in batch.reqs]
-        return self._conductor.begin(requests, lambda: self._settle(block=True))
+        self._host_time.round_begins()
+        with self._host_time:
+            self._settle(block=False)
+            self._look_at_scheduler()
+            requests = [self._requests.get(req) for req in batch.reqs]
+            return self._conductor.begin(requests, lambda: self._settle(block=True))
 
     def verified(self, done: Round, runs: torch.Tensor, stopwatch: Stopwatch) -> None:
         """Each row of `runs` is a length, then the sampled tokens."""
@@ -92,13 +97,21 @@ class Director:
             self._conductor.finish(done, [row[1 : 1 + row[0]] for row in rows], seconds, overhead)
             self._idle_since = stopwatch.ended
 
-        self._launched(stopwatch, runs, commit)
+        with self._host_time:
+            self._launched(stopwatch, runs, commit)
+        self._host_time.round_ends()
+
+    def output(self, req: Any, appended: int) -> None:
+        with self._host_time:
+            self._serving.output(req, appended)
 
     def release(self, req: Any) -> None:
+        self._serving.forget(req)
         if request := self._requests.pop(req, None):
             self._conductor.close(request)
 
     def idle(self) -> None:
+        self._host_time.interrupted()
         self._settle(block=True)
         self._idle_since = None
         self._conductor.drafters.exchange(idle=True)
@@ -135,7 +148,7 @@ class Director:
 
     def _look_at_scheduler(self) -> None:
         scheduler = self._scheduler
-        self.serving.load(
+        self._serving.load(
             len(self._requests), len(scheduler.waiting_queue), kv_tokens_in_use(scheduler)
         )
 

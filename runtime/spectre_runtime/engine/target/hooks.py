@@ -40,13 +40,12 @@ def _release(original: Callable[..., None], req: Any, *args: Any, **kwargs: Any)
     original(req, *args, **kwargs)
     if _director:
         _director.release(req)
-        _director.serving.forget(req)
 
 
 def _check_finish(original: Callable[..., None], req: Any, new_accepted_len: int = 1) -> None:
     check_token_by_token(original, req, new_accepted_len)
     if _director and req.output_ids:
-        _director.serving.output(req, new_accepted_len)
+        _director.output(req, new_accepted_len)
 
 
 def _needs_current_tokens(original: Callable[..., bool], batch: Any) -> bool:

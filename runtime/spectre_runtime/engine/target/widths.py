@@ -47,6 +47,7 @@ class Widths:
         _announce_width(width)
         try:
             backend = runner.attn_backend = runner._get_attention_backend(init_new_workspace=True)
+            runner.kv_index_translator.bind_and_verify_backends([backend])
             graphs = None
             if isinstance(runner.decode_cuda_graph_runner, DecodeCudaGraphRunner):
                 graphs = type(runner.decode_cuda_graph_runner)(

@@ -1,0 +1,1 @@
+"""The real planner and protocol, joined in memory, with made-up models, clock and link."""

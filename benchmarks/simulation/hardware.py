@@ -1,0 +1,47 @@
+"""Made-up costs, in seconds. They are rooflines from data sheets, not measurements."""
+
+from dataclasses import dataclass
+from math import ceil
+
+from benchmarks.simulation.language import MadeUpDrafter
+from benchmarks.simulation.network import Drafter, Network
+from benchmarks.simulation.target import Target
+from spectre_runtime.control.tuning import Tuning
+
+
+@dataclass(frozen=True)
+class GpuModel:
+    weights: float  # to stream them once
+    arithmetic: float  # for each token
+    kv: float  # to read one token of context
+
+    def seconds(self, requests: int, tokens: int, context: int) -> float:
+        matrices = (self.weights**3 + (tokens * self.arithmetic) ** 3) ** (1 / 3)
+        return matrices + requests * context * self.kv
+
+
+# At about 4 TB/s and 600 TFLOP/s for each GPU.
+TARGETS = {
+    "32B, TP1": GpuModel(weights=0.018, arithmetic=1.1e-4, kv=6.5e-8),
+    "235B-A22B, TP8": GpuModel(weights=0.014, arithmetic=5e-5, kv=1.2e-8),
+}
+SMALL = GpuModel(weights=0.0016, arithmetic=4e-6, kv=2.8e-8)
+
+
+def gpu_pair(model: GpuModel, tuning: Tuning, agreement: float = 0.75) -> Target:
+    def step(tokens: int, context: int) -> float:
+        return SMALL.seconds(min(tokens, 256) if tokens <= 512 else 1, tokens, context)
+
+    drafter = Drafter(MadeUpDrafter(agreement, step, longest_burst=4))
+    return Target(Network([drafter], latency=1.5e-4), model.seconds, tuning)
+
+
+def cpu_pair(tuning: Tuning, agreement: float = 0.78, shared: bool = False) -> Target:
+    """One core for each model, with a kernel that takes six tokens at a time."""
+
+    def verify(requests: int, tokens: int, _: int) -> float:
+        return 0.03 + 0.19 * ceil(tokens / 6) + 0.014 * tokens + 0.006 * requests
+
+    model = MadeUpDrafter(agreement, lambda tokens, _: 0.02 + 0.002 * tokens)
+    network = Network([Drafter(model, shared)], latency=3e-4)
+    return Target(network, verify, tuning, ragged=True)

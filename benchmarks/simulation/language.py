@@ -1,0 +1,107 @@
+"""A made-up pair of models. The next token depends on the last few, and so does every error."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from zlib import crc32
+
+from spectre_runtime.protocol.model import Feed, Guess
+
+VOCABULARY = 50_000
+# When the drafter errs, how often the target's token is its second, third or fourth choice.
+_RUNNER_UP_SHARES = (0.45, 0.17, 0.08)
+
+
+def _dice(context: Sequence[int], salt: int) -> float:
+    return crc32(repr(context[-3:]).encode(), salt) * 2654435761 % (1 << 32) / (1 << 32)
+
+
+def next_token(context: Sequence[int]) -> int:
+    return int(_dice(context, 1) * VOCABULARY)
+
+
+def plain_answer(prompt: list[int], length: int) -> list[int]:
+    tokens = prompt[-3:]
+    for _ in range(length):
+        tokens.append(next_token(tokens))
+    return tokens[-length:]
+
+
+def guess(context: Sequence[int], agreement: float) -> Guess:
+    """Right as often as it says, and `agreement` of the time overall."""
+    confidence = 1 - _dice(context, 2) ** (agreement / (1 - agreement)) if agreement else 0.0
+    chances = [confidence, *((1 - confidence) * share for share in _RUNNER_UP_SHARES)]
+    truth = next_token(context)
+    tokens = [(truth + rank + 1) % VOCABULARY for rank in range(len(chances))]
+    roll = _dice(context, 3) if agreement else 1.0
+    for rank, chance in enumerate(chances):
+        roll -= chance
+        if roll < 0:
+            tokens[rank] = truth
+            break
+    return Guess(tokens, chances if agreement else [0.5, 0.2, 0.1, 0.05])
+
+
+@dataclass(eq=False)
+class Memory:
+    tokens: list[int] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+
+class MadeUpDrafter:
+    """Guesses from what it was fed, so a mistake in rollback shows as lost agreement."""
+
+    vocabulary = VOCABULARY
+    most_sequences = 256
+    prefill_chunk = 2048
+
+    def __init__(
+        self,
+        agreement: float,
+        seconds: Callable[[int, int], float],
+        longest_burst: int = 1,
+        kv_cap: int = 1 << 24,
+    ) -> None:
+        """`seconds` prices a pass by its tokens and the mean context."""
+        self.agreement = agreement
+        self.seconds = seconds
+        self.longest_burst = longest_burst
+        self.kv_cap = kv_cap
+        self.sequences: set[Memory] = set()
+        self.busy = 0.0
+
+    def open(self) -> Memory:
+        return self.fork(Memory(), 0)
+
+    def fork(self, parent: Memory, length: int) -> Memory:
+        memory = Memory(parent.tokens[:length])
+        self.sequences.add(memory)
+        return memory
+
+    def promote(self, branch: Memory, parent: Memory) -> None:
+        self.close(parent)
+
+    def truncate(self, cache: Memory, length: int) -> None:
+        del cache.tokens[length:]
+
+    def close(self, cache: Memory) -> None:
+        self.sequences.remove(cache)
+
+    def reserve(self, cache: Memory, length: int) -> bool:
+        return length <= self.kv_cap
+
+    def run(self, feeds: Sequence[Feed], steps: int) -> tuple[list[list[Guess]], float]:
+        guesses = []
+        for memory, tokens in feeds:
+            memory.tokens += tokens
+            guesses.append([guess(memory.tokens, self.agreement)])
+            for _ in range(steps - 1):
+                memory.tokens.append(guesses[-1][-1].tokens[0])
+                guesses[-1].append(guess(memory.tokens, self.agreement))
+        context = sum(feed.cache.length for feed in feeds) // len(feeds)
+        seconds = self.seconds(sum(len(feed.tokens) for feed in feeds), context)
+        seconds += (steps - 1) * self.seconds(len(feeds), context)
+        self.busy += seconds
+        return guesses, seconds

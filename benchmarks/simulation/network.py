@@ -1,0 +1,111 @@
+"""A clock, a link that can misbehave, and the drafters at its far end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from heapq import heappop, heappush
+from math import inf
+from random import Random
+
+from benchmarks.simulation.language import MadeUpDrafter
+from spectre_runtime.protocol import wire
+from spectre_runtime.protocol.drafter_end import DrafterEnd
+from spectre_runtime.protocol.messages import Device, Identity, Load
+
+TOKENIZER = "made up"
+TARGET_DEVICE = Device("node", ("target",))
+
+Queue = list[tuple[float, int, int, bytes]]  # by arrival, then by order of sending
+
+
+@dataclass(frozen=True)
+class Faults:
+    """The chance of each, for every frame. Delays reorder frames too."""
+
+    drop: float = 0.0
+    repeat: float = 0.0
+    corrupt: float = 0.0
+    delay: float = 0.0
+    longest_delay: float = 0.5
+
+
+class Drafter:
+    def __init__(self, model: MadeUpDrafter, shared: bool = False, context: int = 1 << 16) -> None:
+        self.model = model
+        self.clock = 0.0
+        self.inbox: Queue = []
+        self.has_work = False
+        self._device = TARGET_DEVICE if shared else Device("node", ("drafter",))
+        self._context = context
+        self._starts = 0
+        self.restart()
+
+    def restart(self) -> None:
+        self._starts += 1
+        self.model.sequences.clear()
+        identity = Identity(self._starts, "made up", "", self._device, self._context, 8192)
+        self.end = DrafterEnd(self.model, identity, TOKENIZER, Load)
+
+    def next_turn(self) -> float:
+        if self.has_work:
+            return self.clock
+        return max(self.clock, self.inbox[0][0]) if self.inbox else inf
+
+    def take_turn(self) -> list[bytes]:
+        """Read what has arrived or, failing that, take a step. Returns the frames to send."""
+        self.clock = self.next_turn()
+        if self.inbox and self.inbox[0][0] <= self.clock:
+            while self.inbox and self.inbox[0][0] <= self.clock:
+                self.end.receive(b"target", heappop(self.inbox)[3], self.clock)
+            self.has_work = True
+        else:
+            busy = self.model.busy
+            self.has_work = bool(self.end.step(10, may_branch=True))
+            self.clock += self.model.busy - busy
+        self.end.collect_replies()
+        frames = [wire.encode(message) for _, message in self.end.outbox]
+        self.end.outbox.clear()
+        return frames
+
+
+class Network:
+    def __init__(self, drafters: Sequence[Drafter], latency: float, seed: int = 0) -> None:
+        self.drafters = drafters
+        self.clock = 0.0
+        self.faults = Faults()
+        self._latency = latency
+        self._random = Random(seed)
+        self._to_target: Queue = []
+        self._sent = 0
+
+    def now(self) -> float:
+        return self.clock
+
+    def send(self, drafter: int, frame: bytes) -> None:
+        self._carry(self.drafters[drafter].inbox, drafter, frame, self.clock)
+
+    def receive(self, timeout: float) -> list[tuple[int, bytes]]:
+        deadline = self.clock + timeout
+        while True:
+            wake = max(self.clock, min(deadline, self._to_target[0][0] if self._to_target else inf))
+            index, drafter = min(enumerate(self.drafters), key=lambda d: d[1].next_turn())
+            if drafter.next_turn() >= wake:
+                break
+            for frame in drafter.take_turn():
+                self._carry(self._to_target, index, frame, drafter.clock)
+        self.clock = wake
+        arrived = []
+        while self._to_target and self._to_target[0][0] <= wake:
+            arrived.append(heappop(self._to_target)[2:])
+        return arrived
+
+    def _carry(self, queue: Queue, drafter: int, frame: bytes, sent: float) -> None:
+        faults, random = self.faults, self._random
+        if random.random() < faults.drop:
+            return
+        for _ in range(1 + (random.random() < faults.repeat)):
+            copy = bytearray(frame)
+            if random.random() < faults.corrupt:
+                copy[random.randrange(len(copy))] ^= random.randrange(1, 256)
+            delay = random.uniform(0, faults.longest_delay) if random.random() < faults.delay else 0
+            self._sent += 1
+            heappush(queue, (sent + self._latency + delay, self._sent, drafter, bytes(copy)))

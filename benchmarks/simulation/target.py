@@ -1,0 +1,105 @@
+"""A made-up target around the real conductor."""
+
+from collections.abc import Callable, Sequence
+from random import Random
+
+from benchmarks.simulation.language import VOCABULARY, next_token
+from benchmarks.simulation.network import TARGET_DEVICE, TOKENIZER, Network
+from spectre_runtime.control.tuning import Tuning
+from spectre_runtime.protocol.request import Request
+from spectre_runtime.rounds.assembly import Verifier, build_conductor
+from spectre_runtime.telemetry.measurements import Costs
+from spectre_runtime.worker_spec import TargetSpec
+
+PassSeconds = Callable[[int, int, int], float]  # by requests, tokens and mean context
+
+_TIMED_SIZES = (1, 2, 3, 4, 6, 8, 12, 14, 18, 24, 28, 48, 64, 96, 128, 192, 256, 512, 1024)
+
+
+class Target:
+    def __init__(
+        self, network: Network, seconds: PassSeconds, tuning: Tuning, ragged: bool = False
+    ) -> None:
+        self.network = network
+        self.seconds = seconds
+        self.running: list[Request] = []
+        self.finished: list[Request] = []
+        self._ragged = ragged
+        self._random = Random(0)
+        spec = TargetSpec(
+            model="made up",
+            device="cpu",
+            run_dir="",
+            tokenizer_fingerprint=TOKENIZER,
+            draft_endpoints=tuple(map(str, range(len(network.drafters)))),
+            tuning=tuning,
+        )
+        costs = Costs(verify_ms={n: seconds(-(-n // 8), n, 4) * 1e3 for n in _TIMED_SIZES})
+        widths = range(1, 9) if ragged else sorted({1, 2, 4, 8, tuning.gamma})
+        verifier = Verifier(TARGET_DEVICE, VOCABULARY, list(widths), ragged, costs)
+        self.conductor = build_conductor(spec, verifier, network, network.now)
+        self.totals = self.conductor.tally.totals
+        self.idle(1.0)
+
+    def admit(self, prompt_length: int, answer_length: int, prefill_s: float = 0.0) -> Request:
+        prompt = [self._random.randrange(VOCABULARY) for _ in range(min(prompt_length, 8))]
+        prompt = [0] * (prompt_length - len(prompt)) + prompt
+        request = self.conductor.open(prompt, prompt_length, prompt_length + answer_length)
+        self.running.append(request)
+        self.conductor.announce([request], len(self.running))
+        self.network.clock += prefill_s
+        self.conductor.drafters.exchange()
+        request.commit([next_token(prompt)])
+        self._retire()
+        return request
+
+    def abort(self, request: Request) -> None:
+        self.running.remove(request)
+        self.conductor.close(request)
+
+    def round(self) -> None:
+        batch = list(self.running)
+        planned = self.conductor.begin(batch, settle=lambda: None)
+        runs = [_verify(r.tokens, drafts) for r, drafts in zip(batch, planned.drafts, strict=True)]
+        real = len(batch) + sum(map(len, planned.drafts))
+        tokens = real if self._ragged else len(batch) * planned.width
+        seconds = self.seconds(len(batch), tokens, planned.context)
+        self.network.clock += seconds
+        self.conductor.finish(planned, runs, seconds, 0.0)
+        self._retire()
+
+    def idle(self, seconds: float) -> None:
+        for _ in range(round(seconds * 10)):
+            self.conductor.drafters.exchange(idle=True)
+            self.network.clock += 0.1
+
+    def throughput(self, batch: int, context: int, rounds: int) -> float:
+        """Decoded tokens a second with a steady batch, after a warm-up of a third as long."""
+        while self.running:
+            self.abort(self.running[0])
+        requests = [self.admit(context, 1 << 20) for _ in range(batch)]
+        for _ in range(rounds // 3):
+            self.round()
+        started, before = self.network.clock, _length(requests)
+        for _ in range(rounds):
+            self.round()
+        return (_length(requests) - before) / (self.network.clock - started)
+
+    def _retire(self) -> None:
+        for request in [r for r in self.running if len(r.tokens) >= r.limit]:
+            self.abort(request)
+            self.finished.append(request)
+
+
+def _length(requests: Sequence[Request]) -> int:
+    return sum(len(request.tokens) for request in requests)
+
+
+def _verify(tokens: list[int], drafts: list[int]) -> list[int]:
+    context = tokens[-3:]
+    run = [next_token(context)]
+    for draft in drafts:
+        if draft != run[-1]:
+            break
+        run.append(next_token(context + run))
+    return run

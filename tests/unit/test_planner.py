@@ -1,0 +1,102 @@
+"""Mode `auto` on made-up costs, where a figure is the same on every machine."""
+
+from itertools import pairwise
+
+import pytest
+
+from benchmarks.simulation.hardware import TARGETS, cpu_pair, gpu_pair
+from spectre_runtime.control.forecast import Conditions, forecast
+from spectre_runtime.control.formulas import critical_rollback_ratio, prefers_parallel
+from spectre_runtime.control.planner import Planner, drafts_to_verify
+from spectre_runtime.control.tuning import Tuning
+
+
+def conditions(**changes):
+    usual = {"batch": 1, "speculating": 1, "agreement": 0.8, "verify": lambda _: 0.3}
+    return Conditions(**usual | {"draft_step": lambda _: 0.02} | changes)
+
+
+def test_the_two_kinds_tie_at_r_star():
+    gamma, length, t_draft, t_target = 4, 2.98, 37, 260
+    r = critical_rollback_ratio(gamma, length, t_draft, t_target)
+    ordinary = length / (t_target + (gamma - 1) * t_draft)
+    assert (r + (1 - r) * length) / t_target == pytest.approx(ordinary)
+    assert prefers_parallel(r, r)
+    assert not prefers_parallel(r + 0.01, r)
+
+
+@pytest.mark.parametrize("length", [0.5, 1.0])
+def test_no_wait_pays_when_drafts_gain_nothing(length):
+    assert prefers_parallel(1.0, critical_rollback_ratio(4, length, 37, 260))
+
+
+def test_a_parallel_round_lasts_as_long_as_its_slower_side():
+    slow = forecast(conditions(draft_step=lambda _: 0.2), "parallel", 4)
+    assert slow.verify + slow.wait == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "reason"),
+    [
+        ({}, "ordinary", "repairs pay"),
+        ({"shared_device": True}, "serial", "models share a device"),
+        ({"link": 0.15}, "parallel", "waiting costs more than it gains"),
+        ({"agreement": 0.01}, "plain", "drafter rarely agrees"),
+        ({"draft_step": lambda _: 1.0}, "plain", "drafter is the bottleneck"),
+        ({"verify": lambda tokens: 0.1 * tokens}, "plain", "batch too large to speculate"),
+    ],
+)
+def test_each_plan_gives_its_reason(changes, kind, reason):
+    plan = Planner([1, 2, 4, 8]).plan(conditions(**changes), None)
+    assert (plan.kind, plan.reason) == (kind, reason)
+
+
+def test_a_ragged_pass_takes_the_surest_drafts_that_fit_its_stair():
+    stairs = conditions(batch=3, verify=lambda n: 1 if n <= 6 else 2, pass_sizes=[1, 6, 12])
+    gains = [[0.99, 0.98, 0.5], [0.3, 0.1], [0.9, 0.2]]
+    assert drafts_to_verify(stairs, gains, range(1, 9), 0.0) == [2, 0, 1]
+
+
+def test_a_uniform_pass_is_only_as_wide_as_pays():
+    linear = conditions(batch=2, verify=lambda tokens: 10 + tokens)
+    assert drafts_to_verify(linear, [[0.9, 0.1, 0.01], [0.8]], [1, 2, 4], 0.0) == [1, 1]
+
+
+@pytest.mark.parametrize(("batch", "rounds"), [(1, 450), (4, 120), (12, 45)])
+def test_auto_keeps_up_with_the_best_fixed_setting(batch, rounds):
+    rivals = [("off", 2), ("hybrid", 4), ("ordinary", 3), ("ordinary", 6), ("parallel", 2)]
+    best = max(cpu_pair(Tuning(mode=m, gamma=g)).throughput(batch, 50, rounds) for m, g in rivals)
+    assert cpu_pair(Tuning()).throughput(batch, 50, rounds) >= 0.97 * best
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_drafter_that_never_agrees_costs_little(shared):
+    def rate(mode):
+        return cpu_pair(Tuning(mode=mode), agreement=0, shared=shared).throughput(1, 50, 300)
+
+    assert rate("auto") >= 0.97 * rate("off")
+
+
+def test_auto_goes_plain_under_load_and_comes_back_without_flapping():
+    target = gpu_pair(TARGETS["32B, TP1"], Tuning())
+    target.seconds = lambda requests, tokens, context: 0.018 + 0.003 * max(0, tokens - 8)
+
+    def recent_widths(batch):
+        target.throughput(batch, 50, 90)
+        return [done.gamma for done in target.conductor.tally.recent][-60:]
+
+    assert recent_widths(32).count(1) >= 57
+    widths = recent_widths(1)
+    assert sum(width > 1 for width in widths) > 45
+    plans = []
+    for _ in range(200):
+        target.round()
+        plans.append((target.conductor.plan.kind, target.conductor.plan.width))
+    assert sum(before != after for before, after in pairwise(plans)) <= 20
+
+
+def test_branches_make_most_rollbacks_free():
+    with_branches, without = cpu_pair(Tuning()), cpu_pair(Tuning(branches=False))
+    assert with_branches.throughput(1, 50, 450) > 1.04 * without.throughput(1, 50, 450)
+    assert with_branches.totals.branch_hits > 0.5 * with_branches.totals.rollbacks
+    assert without.totals.branch_hits == 0
