@@ -17,7 +17,7 @@ from spectre_runtime.deploy.models.files import Report, fetch_weights
 from spectre_runtime.deploy.plan import Launch
 from spectre_runtime.deploy.planning import plan_drafter, plan_up
 from spectre_runtime.deploy.ports import next_free_port, promised_ports
-from spectre_runtime.deploy.settings import DrafterSettings, UpSettings
+from spectre_runtime.deploy.settings import DrafterSettings, ServerSettings, UpSettings
 from spectre_runtime.deploy.supervision.background import BackgroundSupervisor
 from spectre_runtime.deploy.supervision.supervisor import Supervisor
 
@@ -39,8 +39,7 @@ def start(
         else:
             plan_view.show_dry_run(launch.plan, resolved.shown())
         return
-    _prepare(launch, report)
-    plan_view.warn_if_open(settings)
+    _prepare(launch, settings, report)
 
     def announce() -> None:
         report("Ready")
@@ -68,16 +67,15 @@ def temporary_deployment(
         settings = msgspec.structs.replace(settings, port=port)
     report = _progress()
     launch = plan_up(settings)
-    _prepare(launch, report)
+    _prepare(launch, settings, report)
     with closing(BackgroundSupervisor(launch)) as background:
         background.await_ready(report)
         with closing(Client(launch.plan.front.url, settings.api_key)) as client:
             yield client
 
 
-def _prepare(launch: Launch, report: Report) -> None:
-    for line in plan_view.placement_lines(launch.plan):
-        say(line, to=stderr)
+def _prepare(launch: Launch, settings: ServerSettings, report: Report) -> None:
+    plan_view.show_start(launch.plan, settings)
     for model in launch.models:
         fetch_weights(model, report)
 

@@ -9,6 +9,7 @@ from spectre_cli.printing import print_json, say, stderr
 from spectre_cli.status_view import measurements
 from spectre_runtime.client import Client, UnreachableError
 from spectre_runtime.deploy.link import is_loopback
+from spectre_runtime.deploy.placement.cpu import memory_warning
 from spectre_runtime.deploy.plan import Launch, Plan
 from spectre_runtime.deploy.settings import ServerSettings
 from spectre_runtime.deploy.units import commas
@@ -41,14 +42,17 @@ def show_dry_run(plan: Plan, settings: Mapping[str, Mapping[str, object]]) -> No
         say(f"  taskset -c {commas(worker.command.cpus)} {shlex.join(worker.command.argv)}")
 
 
-def warn_if_open(settings: ServerSettings) -> None:
+def show_start(plan: Plan, settings: ServerSettings) -> None:
+    for line in placement_lines(plan):
+        say(line, to=stderr)
+    warnings = [memory_warning(worker.placement for worker in plan.workers)]
     if not settings.api_key and not is_loopback(settings.host):
-        say(
-            f"warning: anyone who can reach {settings.host} can use and reconfigure these servers. "
-            "Set --api-key.",
-            "yellow",
-            to=stderr,
+        warnings.append(
+            f"Anyone who can reach {settings.host} can use and reconfigure these servers. "
+            "Set --api-key."
         )
+    for warning in filter(None, warnings):
+        say(f"warning: {warning}", "yellow", to=stderr)
 
 
 def show_ready(launch: Launch, *, detached: bool, as_json: bool) -> None:

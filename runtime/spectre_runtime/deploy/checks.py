@@ -14,6 +14,7 @@ import psutil
 
 from spectre_runtime.deploy.models import hub
 from spectre_runtime.deploy.models.files import open_model
+from spectre_runtime.deploy.placement.cpu import memory_warning
 from spectre_runtime.deploy.placement.node import Node
 from spectre_runtime.deploy.planning import place_pair, read_pair
 from spectre_runtime.deploy.runs import runs_folder
@@ -114,8 +115,11 @@ def _models(node: Node, settings: UpSettings) -> Iterator[Finding]:
     if usable:
         try:
             models, _ = read_pair(settings)
-            for model, place in zip(models, place_pair(node, settings, models), strict=True):
+            places = place_pair(node, settings, models)
+            for model, place in zip(models, places, strict=True):
                 yield Finding("placement", "ok", f"{model.name} on {place.describe()}")
+            if warning := memory_warning(places):
+                yield Finding("placement", "warning", warning)
         except SpectreError as error:
             yield Finding("placement", "failed", str(error))
 

@@ -97,8 +97,8 @@ def _cpu_variables(place: Placement, port: int) -> dict[str, str]:
     if place.tp > 1:
         ranks = (commas(place.cpus[rank * each :][:each]) for rank in range(place.tp))
         variables["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(ranks)
-        variables["MASTER_PORT"] = str(port)  # only names the ranks' shared memory
-    return variables
+    # These only name SGLang's shared memory. It would take them from a TCP rendezvous.
+    return variables | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
 
 
 def _gpu_variables(place: Placement) -> dict[str, str]:

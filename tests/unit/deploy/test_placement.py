@@ -1,6 +1,10 @@
+from types import SimpleNamespace
+
+import psutil
 import pytest
 
 from spectre_runtime.deploy.models.files import open_model
+from spectre_runtime.deploy.placement.cpu import memory_warning
 from spectre_runtime.deploy.placement.footprint import footprint
 from spectre_runtime.deploy.support import flag_values
 from spectre_runtime.deploy.units import GIB
@@ -149,6 +153,14 @@ def test_on_the_cpu_both_models_get_every_core(plan):
     assert [flags(worker)["--max-total-tokens"] for worker in made.workers] == ["8468", "32768"]
     assert masks(made) == ["", ""]
     assert "--disable-overlap-schedule" in flags(made.front)
+
+
+def test_memory_that_others_hold_gets_a_warning(plan, monkeypatch):
+    places = [worker.placement for worker in plan(node(), SMOLLM2_17B, [SMOLLM2_135M]).workers]
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=14 * GIB))
+    assert memory_warning(places) is None
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=8 * GIB))
+    assert "8.0 GiB is available" in memory_warning(places)
 
 
 def test_cores_that_the_target_leaves_go_to_the_drafter(plan):

@@ -1,5 +1,9 @@
 """Placement on the CPU. By default every model gets all the cores, and they take turns."""
 
+from collections.abc import Iterable
+
+import psutil
+
 from spectre_runtime.deploy.placement.demand import Demand, Placement, check_tp, chosen_cpus
 from spectre_runtime.deploy.placement.footprint import Footprint
 from spectre_runtime.deploy.placement.node import Node
@@ -22,15 +26,8 @@ def place_on_cpu(node: Node, demand: Demand) -> list[Placement]:
     if demand.draft_cpus and not demand.target_cpus:
         target_cpus = _others(node, draft_cpus)
     overlap = bool(demand.target and demand.drafters and set(target_cpus) & set(draft_cpus))
-    placements = [
-        Placement(
-            device="cpu",
-            cpus=draft_cpus,
-            kv_tokens=_kv_tokens(drafter, DRAFTER_KV_BYTES),
-            shared=overlap or len(demand.drafters) > 1,
-        )
-        for drafter in demand.drafters
-    ]
+    shared = overlap or len(demand.drafters) > 1
+    placements = [_place(model, draft_cpus, DRAFTER_KV_BYTES, shared) for model in demand.drafters]
     if demand.target:
         tp = demand.tp or 1
         check_tp(demand.target, tp)
@@ -39,29 +36,40 @@ def place_on_cpu(node: Node, demand: Demand) -> list[Placement]:
                 f"--tp {tp} needs a core for each rank, and the target has {len(target_cpus)}. "
                 "Lower --tp, or add to --target-cpus."
             )
-        tokens = _kv_tokens(demand.target, TARGET_KV_BYTES)
-        placements.insert(
-            0, Placement(device="cpu", cpus=target_cpus, tp=tp, kv_tokens=tokens, shared=overlap)
-        )
+        placements.insert(0, _place(demand.target, target_cpus, TARGET_KV_BYTES, overlap, tp))
     _check_memory(node, demand, placements)
     return placements
+
+
+def memory_warning(placements: Iterable[Placement]) -> str | None:
+    """Memory that others hold now may be free again in time, so this refuses nothing."""
+    needed, available = sum(p.host_bytes for p in placements), psutil.virtual_memory().available
+    if needed <= available:
+        return None
+    return (
+        f"The models need about {gib(needed)}, and {gib(available)} is available. "
+        "Close other programs, or the kernel may kill a worker."
+    )
 
 
 def _others(node: Node, taken: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(cpu for cpu in node.cpus if cpu not in taken) or node.cpus
 
 
-def _kv_tokens(model: Footprint, budget: int) -> int:
-    tokens = min(budget // model.kv_token, max(model.context + SPARE_TOKENS, AMPLE_TOKENS))
-    return model.pool_tokens or max(tokens, (model.required_tokens or 0) + SPARE_TOKENS)
+def _place(
+    model: Footprint, cpus: tuple[int, ...], kv_budget: int, shared: bool, tp: int = 1
+) -> Placement:
+    affordable = min(kv_budget // model.kv_token, max(model.context + SPARE_TOKENS, AMPLE_TOKENS))
+    tokens = model.pool_tokens or max(affordable, (model.required_tokens or 0) + SPARE_TOKENS)
+    # The pool is made after the float32 weights have been packed to half their size.
+    peak = PROCESS_BYTES + max(model.weights, model.weights // 2 + tokens * model.kv_token)
+    return Placement(
+        device="cpu", cpus=cpus, tp=tp, kv_tokens=tokens, shared=shared, host_bytes=peak
+    )
 
 
 def _check_memory(node: Node, demand: Demand, placements: list[Placement]) -> None:
-    # The pool is made after the float32 weights have been packed to half their size.
-    needed = sum(
-        PROCESS_BYTES + max(model.weights, model.weights // 2 + place.kv_tokens * model.kv_token)
-        for model, place in zip(demand.models, placements, strict=True)
-    )
+    needed = sum(place.host_bytes for place in placements)
     if needed > node.memory:
         names = " with ".join(model.name for model in demand.models)
         reason = "" if node.gpus else f" No GPU is visible: {node.why_no_gpu}."

@@ -37,6 +37,7 @@ class Placement:
     kv_tokens: int
     shared: bool = False  # with another worker of this deployment
     mem_fraction: float | None = None
+    host_bytes: int = 0  # an estimate of its peak, for a worker on the CPU
 
     def describe(self) -> str:
         if self.gpus:
