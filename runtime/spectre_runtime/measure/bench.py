@@ -32,13 +32,9 @@ class Bench:
         self._target = find_endpoint(client.url, client.api_key)
         self._judge = TieJudge(self._target, plan.tie_tolerance)
         self._runs: list[Run] = []
-        self.result = BenchResult(
-            time=time.time(),
-            target=snapshot.target.model,
-            drafters=[drafter.model for drafter in snapshot.drafters],
-            setup_key=snapshot.setup_key,
-            devices=snapshot.devices,
-            dataset=plan.dataset.name,
+        self.result = BenchResult.about(
+            snapshot,
+            plan.dataset,
             max_tokens=plan.generation.max_tokens,
             temperature=plan.generation.temperature,
             ignore_eos=plan.generation.ignore_eos,

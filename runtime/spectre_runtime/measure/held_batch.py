@@ -43,7 +43,8 @@ class HeldBatch:
             for gamma in gammas:
                 self._client.set(self._settings(gamma))
                 before = await self._settled(needs_drafts=gamma not in (1, None))
-                after = await self._after_rounds(before, self._rounds)
+                # A hit rate needs more rounds than a time does.
+                after = await self._after_rounds(before, self._rounds * (1 if gamma else 2))
                 on_point(self._point(gamma, (idle, full), (before, after)))
 
         asyncio.run(run_beside(work, [self._traffic]))

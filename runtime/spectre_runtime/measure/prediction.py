@@ -56,11 +56,7 @@ class BreakEven(msgspec.Struct, frozen=True):
 
 
 def predict(sweep: Sequence[SweepPoint], engine: Engine, output_tokens: int) -> list[Prediction]:
-    return [
-        _prediction(plain, [p for p in sweep if p.context == plain.context], engine, output_tokens)
-        for plain in sweep
-        if plain.gamma == 1
-    ]
+    return [_prediction(plain, sweep, engine, output_tokens) for plain in sweep if plain.gamma == 1]
 
 
 def fitted_agreement(points: Sequence[SweepPoint]) -> float | None:
@@ -78,9 +74,20 @@ def fitted_agreement(points: Sequence[SweepPoint]) -> float | None:
     return low if samples else None
 
 
+def _branch_hit_rate(sweep: Sequence[SweepPoint]) -> float | None:
+    """Over the points that had time for branches. The planner decides where that is."""
+    rates, rollbacks = [], []
+    for point in sweep:
+        if point.branch_hit_rate and point.rollback_ratio:
+            rates.append(point.branch_hit_rate)
+            rollbacks.append(point.rollback_ratio * point.rounds * point.batch)
+    return statistics.fmean(rates, rollbacks) if rates else None
+
+
 def _prediction(
-    plain: SweepPoint, at_context: Sequence[SweepPoint], engine: Engine, output_tokens: int
+    plain: SweepPoint, sweep: Sequence[SweepPoint], engine: Engine, output_tokens: int
 ) -> Prediction:
+    at_context = [point for point in sweep if point.context == plain.context]
     points = [point for point in at_context if point.batch == plain.batch]
     agreement = fitted_agreement(at_context)
     conditions = _conditions(points, engine, agreement or 0.0)
@@ -90,8 +97,9 @@ def _prediction(
     gammas = [point.gamma for point in points if point.gamma and point.t_draft_ms]
     baseline = forecast(conditions, "plain", 1)
     fixed = [forecast(unchosen, kind, gamma) for gamma in gammas for kind in kinds]
-    hit_rate = next((point.branch_hit_rate for point in points if point.gamma is None), None)
-    best = Planner(engine.widths).plan(conditions, hit_rate).expected if fixed else None
+    best = (
+        Planner(engine.widths).plan(conditions, _branch_hit_rate(sweep)).expected if fixed else None
+    )
     prefill_s = plain.prompt_tokens * plain.prefill_ms_per_token / 1000
 
     def end_to_end(steady: Forecast) -> float:

@@ -1,11 +1,8 @@
 """Sweeps context length, batch size and γ on a running deployment."""
 
 import itertools
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-
-import msgspec
 
 from spectre_runtime.client import Client
 from spectre_runtime.control.tuning import GAMMA_LIMIT
@@ -17,15 +14,15 @@ from spectre_runtime.measure.load import Load, Traffic
 from spectre_runtime.measure.padding import padded, prompt_length
 from spectre_runtime.measure.prediction import BreakEven, Engine, Prediction, break_evens, predict
 from spectre_runtime.measure.progress import Progress
+from spectre_runtime.measure.result import Result
 from spectre_runtime.measure.rows import Prompt
 from spectre_runtime.measure.stream import Generation
 from spectre_runtime.measure.variants import check_width, settings_restored
 from spectre_runtime.telemetry.measurements import Costs
-from spectre_runtime.telemetry.snapshot import Device, Snapshot
+from spectre_runtime.telemetry.snapshot import Snapshot
 from spectre_runtime.telemetry.store import save_profile
 from spectre_runtime.telemetry.sweep import SweepPoint
 
-PROFILE_SCHEMA = 1
 DEFAULT_GAMMAS = (2, 4, 8)
 
 
@@ -40,21 +37,12 @@ class Sweep:
     output_tokens: int = 128
 
 
-class ProfileResult(msgspec.Struct, kw_only=True):
-    schema: int = PROFILE_SCHEMA
-    complete: bool = False
-    time: float
-    target: str
-    drafters: list[str | None]
-    setup_key: str | None
-    devices: list[Device]
-    dataset: str
+class ProfileResult(Result, kw_only=True):
     sweep: list[SweepPoint] = []
     predictions: list[Prediction] = []
     break_even: list[BreakEven] = []
     costs: Costs | None = None
     saved_to: str | None = None
-    notes: list[str] = []
 
 
 class Profiler:
@@ -77,14 +65,7 @@ class Profiler:
         self._kv_capacity = snapshot.target.kv_capacity
         self._target = find_endpoint(client.url, client.api_key)
         self._context_limit = self._target.call("/v1/models")["data"][0]["max_model_len"]
-        self.result = ProfileResult(
-            time=time.time(),
-            target=snapshot.target.model,
-            drafters=[drafter.model for drafter in snapshot.drafters],
-            setup_key=snapshot.setup_key,
-            devices=snapshot.devices,
-            dataset=dataset.name,
-        )
+        self.result = ProfileResult.about(snapshot, dataset)
 
     def run(self, on_result: Callable[[ProfileResult], None] = lambda _: None) -> ProfileResult:
         result = self.result
