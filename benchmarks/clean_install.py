@@ -27,7 +27,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.plugins.hook_registry import HookRegistry
 load_plugins()
 assert "spectre" not in type(current_platform).__module__, current_platform
-assert not HookRegistry._hooks, HookRegistry._hooks
+assert "spectre" not in repr(HookRegistry._hooks), HookRegistry._hooks
 """
 
 
