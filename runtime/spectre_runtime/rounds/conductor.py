@@ -125,10 +125,7 @@ class Conductor:
             hopeful = [
                 end
                 for end, group in groups.items()
-                if any(
-                    r.warm and not r.diverged and len(r.drafts.tokens) < plan.width - 1
-                    for r in group
-                )
+                if any(not r.diverged and len(r.drafts.tokens) < plan.width - 1 for r in group)
             ]
             wait = self.drafters.wait(hopeful, Stage.DONE)
         requests = [request for group in groups.values() for request in group]

@@ -19,7 +19,7 @@ def _address(run_dir: str) -> str:
 
 def serve_console(run_dir: str, answer: Callable[[str, bytes], bytes]) -> None:
     """Answer from a thread, so that a long pass delays no status and no status delays a round."""
-    socket = zmq.Context.instance().socket(zmq.REP)
+    socket: zmq.Socket = zmq.Context.instance().socket(zmq.REP)
     socket.linger, socket.maxmsgsize = 0, _MAX_QUESTION_BYTES
     socket.bind(_address(run_dir))
 
@@ -38,7 +38,8 @@ def serve_console(run_dir: str, answer: Callable[[str, bytes], bytes]) -> None:
 
 def ask_console(run_dir: str, topic: str, body: bytes = b"") -> bytes | None:
     """None when the scheduler does not answer in time."""
-    with zmq.Context.instance().socket(zmq.REQ) as socket:
+    socket: zmq.Socket = zmq.Context.instance().socket(zmq.REQ)
+    with socket:
         socket.linger = 0
         socket.connect(_address(run_dir))
         socket.send_multipart([topic.encode(), body], zmq.NOBLOCK)

@@ -65,7 +65,7 @@ class TargetSockets:
 
 
 def _socket(kind: int, address: str) -> zmq.Socket:
-    socket = zmq.Context.instance().socket(kind)
+    socket: zmq.Socket = zmq.Context.instance().socket(kind)
     socket.linger = 0
     socket.sndhwm = socket.rcvhwm = _QUEUE_FRAMES
     # ZMQ cuts the connection without a word, so leave room to count frames just over the limit.

@@ -13,7 +13,8 @@ Packer = Callable[[torch.Tensor], Linear]
 
 def pack_fp16(weight: torch.Tensor) -> Linear:
     packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
-    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    # The bound kernel itself: its Python wrapper searches every call's arguments for fakes.
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default._op
     return lambda activations: multiply(activations, packed)
 
 
