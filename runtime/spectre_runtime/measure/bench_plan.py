@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
+import msgspec
+
 from spectre_runtime.measure.cells import Cell, Prices
 from spectre_runtime.measure.dataset import Dataset
 from spectre_runtime.measure.endpoint import Endpoint
@@ -43,4 +45,4 @@ class BenchResult(Result, kw_only=True):
     seed: int
     native_capacity_qps: float | None = None
     prices: Prices | None = None
-    cells: list[Cell] = []
+    cells: list[Cell] = msgspec.field(default_factory=list)

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from spectre_runtime.client import Client
 from spectre_runtime.control.tuning import GAMMA_LIMIT
 from spectre_runtime.errors import SpectreError, UsageError
@@ -38,9 +40,9 @@ class Sweep:
 
 
 class ProfileResult(Result, kw_only=True):
-    sweep: list[SweepPoint] = []
-    predictions: list[Prediction] = []
-    break_even: list[BreakEven] = []
+    sweep: list[SweepPoint] = msgspec.field(default_factory=list)
+    predictions: list[Prediction] = msgspec.field(default_factory=list)
+    break_even: list[BreakEven] = msgspec.field(default_factory=list)
     costs: Costs | None = None
     saved_to: str | None = None
 
