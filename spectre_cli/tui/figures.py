@@ -5,7 +5,7 @@ import time
 
 from rich.style import Style
 
-from spectre_cli.tui.lines import Line, spread, text
+from spectre_cli.tui.lines import Line, fit, text, width_of
 from spectre_cli.tui.palette import BOLD, MUTED
 
 UNKNOWN = "–"
@@ -76,4 +76,5 @@ def labelled(label: str, value: str, style: Style = BOLD) -> Line:
 
 
 def table_row(label: str, value: str, width: int, style: Style = BOLD) -> Line:
-    return spread(text(label, MUTED), text(value, style), width)
+    figure = text(f" {value}", style)
+    return fit(text(label, MUTED), width - width_of(figure)) + figure

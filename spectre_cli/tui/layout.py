@@ -80,7 +80,8 @@ WIDE = row(
         ),
     ),
 )
-WIDE_FROM = (160, 38)
+# Sizes are of the room for panels, which is three rows less than the terminal.
+WIDE_FROM = (160, 35)
 # Below this size a panel has a rule above it in place of a box, which saves a row.
 BOXES_FROM = (90, 28)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rich.style import Style
 
-from spectre_cli.tui.figures import duration, rate, ratio
+from spectre_cli.tui.figures import duration, labelled, rate, ratio
 from spectre_cli.tui.lines import Line, text
 from spectre_cli.tui.palette import ACCENT, BAD, BOLD, GOOD, MUTED, REVERSE, WARN
 from spectre_cli.tui.view import Link
@@ -53,8 +53,8 @@ def verdict_line(now: Snapshot | None, link: Link) -> Line:
     if _is_idle(now):
         return line + text("no requests", MUTED)
     speedup, limit = now.speculation.speedup, now.speculation.limit
-    line += text(ratio(speedup, "×"), _speedup_style(speedup)) + text(" plain (est.)  ", MUTED)
-    return line + text(limit or "", BOLD)
+    line += labelled("est. speed-up", ratio(speedup, "×"), _speedup_style(speedup))
+    return line + text(f"  {limit or ''}", BOLD)
 
 
 def _is_idle(now: Snapshot) -> bool:

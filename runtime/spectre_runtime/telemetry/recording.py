@@ -93,7 +93,7 @@ class Recording:
     def _check_header(self) -> None:
         _, line = next(self._lines, (0, ""))
         try:
-            header = msgspec.json.decode(line, type=_Header)
+            header = msgspec.json.decode(line, type=_Header, strict=False)
         except msgspec.DecodeError:
             header = None
         if header is None or header.format != FORMAT:
@@ -112,7 +112,7 @@ class Recording:
         if not line:
             return None
         try:
-            return msgspec.json.decode(line, type=Snapshot)
+            return msgspec.json.decode(line, type=Snapshot, strict=False)
         except msgspec.DecodeError as error:
             whole = line.endswith("\n")
             self.flaw = f"line {number} is " + (f"damaged ({error})" if whole else "cut short")

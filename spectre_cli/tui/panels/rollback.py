@@ -15,8 +15,8 @@ def draw(view: View, width: int, height: int) -> Body:
     columns, ascii_only = Columns.within(width), view.controls.ascii_only
     dots, has_axis = 2 * columns.chart, height >= 7
     drawn = [
-        Trace(view.series(dots, lambda sample: sample.r_star), WARN, "-", dashed=True),
         Trace(view.series(dots, lambda sample: sample.rollback_ratio), ACCENT),
+        Trace(view.series(dots, lambda sample: sample.r_star), WARN, "-", dashed=True),
     ]
     plot = traces(drawn, 1, columns.chart, height - has_axis, ascii_only)
     chart = with_scale(plot, 1, columns.scale)

@@ -23,19 +23,18 @@ def draw(view: View, width: int, height: int) -> Body:
     switches = sum(sample.work.switches for sample in view.window)
     counted = _count_rounds(view.window)
     notes = [text(plural(switches, "switch", "switches"), MUTED)]
-    lane_rows = (height - LEAST_STRIP_ROWS - 1) // len(KIND_MARKS)
-    if lane_rows < 1:
+    spare = height - LEAST_STRIP_ROWS
+    if spare < len(KIND_MARKS):
+        strip = _strip(view, LABEL_WIDTH, width, gain_rows=spare)
         legend = [_legend(kind) for kind in KIND_MARKS]
-        lines = [
-            *_strip(view, LABEL_WIDTH, width, height > LEAST_STRIP_ROWS),
-            _reason(view, LABEL_WIDTH),
-        ]
-        return Body(lines, legend + notes)
+        return Body([*strip[: height - 1], _reason(view, LABEL_WIDTH)], legend + notes)
     columns = Columns.within(width)
-    lines = _lanes(view, columns, lane_rows, counted)
-    strip = _strip(view, columns.scale, width, with_gains=height - len(lines) > LEAST_STRIP_ROWS)
-    lines += [[]] * (height - len(lines) - len(strip) - 1)
-    lines += [*strip, _reason(view, columns.scale)]
+    # What is left over goes to the time axis, then to the gains, then to a gap.
+    lane_rows = max(1, (spare - 2) // len(KIND_MARKS))
+    lanes = _lanes(view, columns, lane_rows, counted)[:spare]
+    gap = [text("")] if spare - len(lanes) >= 2 else []
+    strip = _strip(view, columns.scale, width, gain_rows=spare - len(lanes) - len(gap))
+    lines = [*lanes, *gap, *strip, _reason(view, columns.scale)]
     return Body(lines, [text(plural(counted.total(), "round"), MUTED), *notes])
 
 
@@ -55,31 +54,27 @@ def _lanes(view: View, columns: Columns, rows: int, counted: Counter[RoundKind])
     return columns.join(chart, figures, len(chart))
 
 
-def _strip(view: View, label_width: int, width: int, with_gains: bool) -> list[Line]:
+def _strip(view: View, label_width: int, width: int, gain_rows: int) -> list[Line]:
     """A character for each round, the newest at the right."""
     cells = width - label_width
     rounds = view.past.rounds[-cells:]
-    rows = {
-        "latest": from_cells(
-            (KIND_MARKS[each.kind], KIND_STYLES[each.kind] + REVERSE) for each in rounds
-        ),
-        "γ": _widths(rounds),
-    }
-    if with_gains:
-        gains = [each.tokens / max(1, each.batch) for each in rounds]
-        top = max([2, *(each.gamma for each in rounds)])
-        rows["gained"] = bars(gains, top, 1, [KIND_STYLES[each.kind] for each in rounds])[0]
+    styles = [KIND_STYLES[each.kind] for each in rounds]
+    kinds = from_cells((KIND_MARKS[each.kind], KIND_STYLES[each.kind] + REVERSE) for each in rounds)
+    gains = [each.tokens / max(1, each.batch) for each in rounds]
+    top = max([2, *(each.gamma for each in rounds)])
+    rows = [kinds, _widths(rounds), *bars(gains, top, gain_rows, styles)]
+    labels = ["latest", "γ", *[""] * (gain_rows - 1), "gained"]
     empty = text("·" * (cells - len(rounds)), FAINT)
-    return [_label(label, label_width) + empty + line for label, line in rows.items()]
+    return [
+        _label(label, label_width) + empty + row for label, row in zip(labels, rows, strict=False)
+    ]
 
 
 def _widths(rounds: Sequence[Round]) -> Line:
-    """γ where it changes, and a rule for as long as it holds."""
+    """γ where it changes, and a rule for as long as it holds. Each digit is a round of its own."""
     line: Line = []
     for gamma, run in groupby(each.gamma for each in rounds):
-        length = len(list(run))
-        number = str(gamma) if len(str(gamma)) <= length else "+"
-        line += text(number) + text("─" * (length - len(number)), FAINT)
+        line += text(str(gamma) if gamma < 10 else "+") + text("─" * (len(list(run)) - 1), FAINT)
     return line
 
 

@@ -3,8 +3,9 @@
 from spectre_cli.tui.axes import SCALE_WIDTH, time_axis, with_scale
 from spectre_cli.tui.charts import Trace, round_top, traces
 from spectre_cli.tui.lines import text
-from spectre_cli.tui.palette import GOOD, MUTED
+from spectre_cli.tui.palette import GOOD, MUTED, WARN
 from spectre_cli.tui.panels.body import Body
+from spectre_cli.tui.verdict import SLOWER_BELOW
 from spectre_cli.tui.view import View
 
 
@@ -15,6 +16,7 @@ def draw(view: View, width: int, height: int) -> Body:
     drawn = [
         Trace([1.0] * len(speedups), MUTED, "-", dashed=True),
         Trace(speedups, GOOD),
+        Trace([each if each and each < SLOWER_BELOW else None for each in speedups], WARN),
     ]
     chart = traces(drawn, top, cells, height - 1, view.controls.ascii_only)
     lines = with_scale(chart, top, show=lambda value: f"{value:g}×")
