@@ -55,10 +55,10 @@ def _details(view: View, drafter: Drafter, width: int, height: int) -> list[Line
         halves = divide(width - GAP, [1, 1])
         shares = [[_time(drafter, halves[0], brief=True)], [_kv(drafter, halves[1], brief=True)]]
         return [state, listed([*_native(drafter), compression], width), *beside(shares, GAP)]
-    compression += text(f" requests ({view.now.speculation.compression})", MUTED)
+    setting = text(f"compression {view.now.speculation.compression}", MUTED)
     lines = [
         state,
-        listed([*_native(drafter), compression], width),
+        listed([*_native(drafter), compression, setting], width),
         _time(drafter, width),
         _kv(drafter, width),
     ]

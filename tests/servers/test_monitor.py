@@ -1,0 +1,98 @@
+"""The dashboard and /metrics, against real servers."""
+
+import asyncio
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from spectre_cli.tui import live
+from spectre_cli.tui.app import MonitorApp
+from spectre_cli.tui.live import LiveFeed
+from spectre_cli.tui.view import Controls
+from spectre_runtime.client import Client
+from spectre_runtime.telemetry.recording import Recording, RecordingWriter
+from tests.monitor_screen import shows
+from tests.servers.harness import at_once, eventually
+from tests.servers.reference import random_prompts
+
+PROMPTS = random_prompts(4)
+PRIVATE = "my private words"
+PATIENCE_S = 90
+
+
+@contextmanager
+def user_of(server):
+    """Sends one request after another."""
+    done = threading.Event()
+
+    def ask():
+        while not done.is_set():
+            server.tokens(PROMPTS[0], 60)
+
+    with ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(ask)
+        try:
+            yield
+        finally:
+            done.set()
+        asking.result()
+
+
+def scrape(server):
+    families = text_string_to_metric_families(server.http.get("/metrics").raise_for_status().text)
+    return {sample.name: sample.value for family in families for sample in family.samples}
+
+
+def test_the_screen_shows_a_mode_switch_native_load_and_the_breaker(tiny, monkeypatch):
+    monkeypatch.setattr(live, "POLL_S", 0.25)
+    client = Client(tiny.url)
+
+    async def watch(app):
+        async def sees(pattern):
+            return await shows(app, re.compile(pattern).search, PATIENCE_S)
+
+        async with app.run_test(size=(80, 24)) as pilot:
+            await sees(r"latest .*OOO\n")
+            await pilot.press("m", "down", "enter")
+            await sees(r"latest .*PPP\n")
+            await sees(r"mode parallel[\s\S]*settings mode=parallel")
+
+            with user_of(tiny.drafter):
+                await sees(r"native 1 running · \d+ queued · (?!0\.0 )[\d.]+ tok/s")
+
+            with tiny.frozen_drafter():
+                await sees(r"DEGRADED[\s\S]*latest .*--\n[\s\S]*breaker (HALF )?OPEN")
+            await sees(r"(HEALTHY|SLOWER)[\s\S]*latest .*PPP\n[\s\S]*breaker closed")
+            await pilot.press("7")
+            await sees(r"\d breaker .*clos[\s\S]*\d breaker .*open")
+
+    with tiny.speculating("ordinary"), user_of(tiny), LiveFeed(client) as feed:
+        asyncio.run(watch(MonitorApp(feed, Controls(), lambda mode: client.set({"mode": mode}))))
+    tiny.await_ready()
+
+
+def test_metrics_and_a_recording_count_the_tokens_that_clients_received(tiny, tmp_path):
+    saved = tmp_path / "run.jsonl"
+    tiny.await_empty_kv()
+    before = scrape(tiny)
+    with tiny.speculating("hybrid"), LiveFeed(Client(tiny.url), RecordingWriter(saved)) as feed:
+        eventually(feed.take, "the first snapshot is recorded")
+        # Lengths that end inside a round, so that a surplus of verified tokens would show.
+        answers = at_once(lambda n: tiny.tokens(PROMPTS[n], 21 + n), range(4))
+        answers.append(tiny.tokens(PRIVATE, 10))
+        tiny.await_empty_kv()
+        ended = tiny.status().time
+        eventually(lambda: any(each.time > ended for each in feed.take()), "the end is recorded")
+    after, received = scrape(tiny), sum(map(len, answers))
+    first, *_, last = Recording(saved)
+
+    assert after["spectre_tokens_total"] - before["spectre_tokens_total"] == received
+    assert after["spectre_requests_total"] - before["spectre_requests_total"] == len(answers)
+    assert after["spectre_accepted_tokens_total"] == last.totals.accepted
+    assert last.totals.tokens - first.totals.tokens == received
+    assert PRIVATE not in saved.read_text(encoding="utf-8")
+    assert {role for device in last.devices for role in device.roles} == {"target", "drafter"}
+    assert all(device.memory_used for device in last.devices)
