@@ -71,6 +71,8 @@ def writable_output(output: Path | None, dataset: Path | None) -> Path | None:
 
 def stop_like_ctrl_c() -> None:
     """Let `kill` and a closed terminal restore the deployment's settings too."""
+    # asyncio cancels its tasks cleanly on SIGINT alone, and only over Python's default handler.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
-            signal.signal(stop, signal.default_int_handler)
+            signal.signal(stop, lambda *_: signal.raise_signal(signal.SIGINT))
