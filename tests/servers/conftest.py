@@ -29,7 +29,7 @@ def twin():
 
 @pytest.fixture(scope="session")
 def tiny_target(models):
-    return tiny_model(models / "target", idle_layers=46, context=4096)
+    return tiny_model(models / "target", idle_layers=30, context=4096)
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 
 import httpx
@@ -20,6 +20,7 @@ from spectre_cli.settings import resolve_up
 from spectre_runtime.client import Client
 from spectre_runtime.deploy.command import Secrets
 from spectre_runtime.deploy.planning import plain_command
+from spectre_runtime.deploy.ports import next_free_port
 from spectre_runtime.deploy.supervision.logs import Log
 from spectre_runtime.deploy.supervision.readiness import is_ready
 from spectre_runtime.deploy.supervision.worker import Worker
@@ -30,9 +31,12 @@ CORES = sorted(os.sched_getaffinity(0))
 ONE_CORE_EACH = ["--device", "cpu", "--target-cpus", CORES[0], "--draft-cpus", CORES[-1]]
 
 
+# Below the range that connections take their own ports from, and apart, for drafters' APIs.
+_PORTS = count(20_000 + os.getpid() % 500 * 20, 4)
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    return next_free_port("127.0.0.1", next(_PORTS), set())
 
 
 def eventually(condition, what, timeout_s=60, every_s=0.05):
@@ -195,7 +199,6 @@ class Command:
 @contextmanager
 def command(*arguments, probe=(), **environment):
     """`probe` names the switches of probe/spectre_probe.py that are on from the start."""
-    # Not under pytest's own folder: an IPC path must be short.
     with tempfile.TemporaryDirectory(prefix="spectre-") as home:
         for switch in probe:
             Path(home, switch).touch()

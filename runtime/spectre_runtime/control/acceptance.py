@@ -28,7 +28,7 @@ class TrackRecord:
 
 class Acceptance:
     def __init__(self, agreement: float | None = None) -> None:
-        self._prior = HOPEFUL_AGREEMENT if agreement is None else agreement
+        self._prior = HOPEFUL_AGREEMENT if agreement is None else min(max(agreement, 0.0), 1.0)
         self._hits = [0.0] * CONFIDENCE_LEVELS
         self._trials = [0.0] * CONFIDENCE_LEVELS
         self.end_round()
@@ -76,4 +76,5 @@ class Acceptance:
         weights = [trials + 0.1 for trials in self._trials]
         misses = [weight * (1 - odds) for weight, odds in zip(weights, self.odds, strict=True)]
         where_wrong = sum(m * odds for m, odds in zip(misses, self.odds, strict=True)) / sum(misses)
-        return min(1.0, where_wrong / (1 - sum(misses) / sum(weights)))
+        overall = 1 - sum(misses) / sum(weights)
+        return min(1.0, where_wrong / overall) if overall > 0 else 1.0

@@ -23,6 +23,12 @@ from spectre_runtime.worker_spec import (
 _NOT_INHERITED = (API_KEY_VARIABLE, LINK_SECRET_VARIABLE, SECRET_VARIABLE, "SPECTRE_API_KEY")
 # On a shared GPU a drafter has little working memory, so it captures fewer graphs.
 _GUEST_ARGUMENTS = ("--cuda-graph-max-bs-decode", "128")
+_CPU_TUNING = {
+    # Every pass streams all the weights, which huge pages make cheaper.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    # OpenMP's idle threads would spin for milliseconds, on cores that the other model now needs.
+    "GOMP_SPINCOUNT": "30000",
+}
 
 
 class Secrets(Struct, frozen=True):
@@ -94,6 +100,7 @@ def worker_command(
 def _cpu_variables(place: Placement, port: int) -> dict[str, str]:
     each = len(place.cpus) // place.tp
     variables = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(each)}
+    variables |= {name: value for name, value in _CPU_TUNING.items() if name not in os.environ}
     if place.tp > 1:
         ranks = (commas(place.cpus[rank * each :][:each]) for rank in range(place.tp))
         variables["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(ranks)

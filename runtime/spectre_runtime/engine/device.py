@@ -1,6 +1,5 @@
 """The few things that differ between a CUDA device and the processor."""
 
-import os
 import socket
 import time
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 
+from spectre_runtime.engine.cpu.threads import CORES
 from spectre_runtime.protocol.messages import Device
 
 
@@ -15,7 +15,7 @@ def describe_device(device: str) -> Device:
     boot_id = Path("/proc/sys/kernel/random/boot_id")  # the same in every container of a node
     machine = boot_id.read_text().strip() if boot_id.exists() else socket.gethostname()
     if device == "cpu":
-        return Device(machine, tuple(f"cpu{core}" for core in sorted(os.sched_getaffinity(0))))
+        return Device(machine, tuple(f"cpu{core}" for core in CORES))
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return Device(machine, tuple(str(gpu.uuid) for gpu in gpus))
 

@@ -1,11 +1,14 @@
 """A worker's main module: SGLang's server, with spectre's hooks, arguments and routes."""
 
+import gc
 import os
 import sys
 import warnings
+from importlib import import_module
 
 from spectre_runtime.engine import plugin
 from spectre_runtime.engine.arguments import default_arguments
+from spectre_runtime.engine.cpu.threads import prepare_pinning
 from spectre_runtime.engine.fatal import fatal
 from spectre_runtime.worker_spec import API_KEY_VARIABLE, TargetSpec, current_spec
 
@@ -14,6 +17,7 @@ def main() -> None:
     spec = current_spec()
     if spec is None:
         fatal("this module is started by `spectre up`, not by hand.")
+    gc.disable()  # importing makes millions of objects and no garbage
     os.environ.setdefault("SGLANG_EXTERNAL_MODEL_PACKAGE", "spectre_runtime.engine.models")
     if isinstance(spec, TargetSpec):
         # It would freeze the attention plan that a chain's verification renews on the host.
@@ -22,6 +26,7 @@ def main() -> None:
         # SGLang compiles a few small functions on first use, which would stall a round for long.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
         warnings.filterwarnings("ignore", message=".*(CUDA|NVML|Sparse CSR|quantiz).*")
+        prepare_pinning()
 
     from sglang.launch_server import run_server
     from sglang.srt.plugins import load_plugins
@@ -38,6 +43,9 @@ def main() -> None:
         from spectre_runtime.engine.routes import add_routes
 
         add_routes(spec, with_sglang_metrics=server_args.enable_metrics)
+    import_module("sglang.srt.entrypoints.http_server")
+    gc.freeze()
+    gc.enable()
     try:
         run_server(server_args)
     finally:

@@ -83,6 +83,10 @@ class TargetEnd:
         return self.drafter is not None and self._unanswered_heartbeats <= SILENT_HEARTBEATS
 
     @property
+    def load_is_current(self) -> bool:
+        return self._unanswered_heartbeats <= 2
+
+    @property
     def usable(self) -> bool:
         return self.connected and self.breaker.state == "closed"
 

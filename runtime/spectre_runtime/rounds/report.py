@@ -33,6 +33,8 @@ def _speculation(conductor: Conductor) -> Speculation:
     gamma = plan.width if tuning.mode == "auto" and plan and plan.width > 1 else tuning.gamma
     t_draft, t_target = tally.t_draft.milliseconds, tally.t_target.milliseconds
     length = tally.accept_length.value
+    rates = (end.pace.branch_hit_rate.value for end in conductor.drafters.ends)
+    hit_rates = [rate for rate in rates if rate is not None]
     r_star = None
     if t_draft and t_target and length:
         r_star = critical_rollback_ratio(gamma, length, t_draft, t_target)
@@ -55,7 +57,7 @@ def _speculation(conductor: Conductor) -> Speculation:
         r_star=r_star,
         speedup=tally.plain_seconds.get(0.0) / tally.seconds.value if tally.seconds.value else None,
         acceptance_by_position=[average.value for average in tally.by_position[: widths[-1] - 1]],
-        branch_hit_rate=tally.branch_hit_rate.value,
+        branch_hit_rate=sum(hit_rates) / len(hit_rates) if hit_rates else None,
     )
 
 
@@ -87,7 +89,7 @@ def _drafter(end: TargetEnd, endpoint: str, shares_device: bool) -> Drafter:
         link_ms=end.pace.link.milliseconds,
         prefill_ms_per_token=end.pace.prefill.milliseconds,
     )
-    if load and end.connected:
+    if load and end.load_is_current:
         drafter.draft_kv_tokens, drafter.kv_capacity = load.draft_kv_tokens, load.kv_capacity
         drafter.draft_time_share, drafter.bad_frames = load.draft_time_share, load.bad_frames
         drafter.native = NativeLoad(

@@ -23,7 +23,6 @@ class Tally:
         self.t_target = Average(16)
         self.accept_length = Average(48)
         self.rollback_ratio = Average(32)
-        self.branch_hit_rate = Average(64)
         self.by_position = [Average(128) for _ in range(GAMMA_LIMIT - 1)]
         self.seconds = Average(32)
         self.waits = Average(32)
@@ -56,11 +55,8 @@ class Tally:
             totals.seconds.draft += seconds
         totals.draft_steps += len(work.steps)
         totals.seconds.draft_prefill += work.prefill_seconds
-        if work.rollbacks:
-            hits = min(work.branch_hits, work.rollbacks)
-            totals.rollbacks += work.rollbacks
-            totals.branch_hits += hits
-            self.branch_hit_rate.add(hits / work.rollbacks, work.rollbacks)
+        totals.rollbacks += work.rollbacks
+        totals.branch_hits += work.branch_hits
 
     def round_done(
         self,

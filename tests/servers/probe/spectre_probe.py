@@ -18,20 +18,31 @@ def register():
         "spectre_runtime.engine.target.sampling.sample_chains": favour_drafts,
         "spectre_runtime.engine.target.algorithm.ChainInput.__init__": misplace_drafts,
         "sglang.srt.model_executor.model_runner.ModelRunner.forward": note_verify_inputs,
+        "sglang.srt.sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": use_seeds,
     }
     for target, hook in hooks.items():
         HookRegistry.register(target, hook, HookType.AROUND)
 
 
 def favour_drafts(original, runner, batch, output, chains, drafts):
-    """Accepts a fifth of the drafts that the target's sample turned down."""
+    """Accepts half of the drafts that the target's sample turned down."""
     import torch
 
     sampled = original(runner, batch, output, chains, drafts)
     if (FOLDER / "bias").exists():
-        forced = (torch.rand(chains[:, 1:].shape) < 0.2) & (chains[:, 1:] >= 0)
+        forced = (torch.rand(chains[:, 1:].shape) < 0.5) & (chains[:, 1:] >= 0)
         sampled[:, :-1] = torch.where(forced, chains[:, 1:], sampled[:, :-1])
     return sampled
+
+
+def use_seeds(original, cls, batch, vocabulary):
+    """As deterministic inference does, whose other half needs a GPU."""
+    import torch
+
+    info = original(cls, batch, vocabulary)
+    if (FOLDER / "seeds").exists():
+        info.sampling_seed = torch.tensor([req.sampling_params.sampling_seed for req in batch.reqs])
+    return info
 
 
 def misplace_drafts(original, chain, width, tokens=None, positions=None, widths=None):

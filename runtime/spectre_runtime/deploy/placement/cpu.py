@@ -11,7 +11,7 @@ from spectre_runtime.deploy.units import GIB, gib
 from spectre_runtime.errors import SpectreError, UsageError
 
 TARGET_KV_BYTES = 3_330_000_000  # one full context of the default target, in float32
-DRAFTER_KV_BYTES = 1_600_000_000
+DRAFTER_KV_BYTES = 1_000_000_000
 AMPLE_TOKENS = 32768
 SPARE_TOKENS = 256  # beyond a full context, for the drafts under verification
 PROCESS_BYTES = 2 * GIB  # a server's processes, before any model

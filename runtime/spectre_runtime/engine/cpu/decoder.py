@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.runtime_context import get_parallel
+from torch.linalg import vector_norm
 from torch.nn.functional import silu
 
 from spectre_runtime.engine.cpu.attention import CpuAttention
@@ -19,8 +20,10 @@ _PLAIN_ROTATIONS = {"RotaryEmbedding", "Llama3RotaryEmbedding"}
 
 
 def _norm(module: Any) -> Any:
-    weight, epsilon = module.weight.data, module.variance_epsilon
-    return lambda x: torch.rms_norm(x, weight.shape, weight, epsilon)
+    """RMS norm in four calls. torch's own makes seven on a processor."""
+    root = len(module.weight) ** 0.5
+    weight, floor = module.weight.data * root, torch.tensor(module.variance_epsilon**0.5 * root)
+    return lambda x: (x * weight).div_(vector_norm(x, dim=-1, keepdim=True).hypot_(floor))
 
 
 def _linear(module: Any) -> Any:

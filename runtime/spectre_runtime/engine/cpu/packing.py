@@ -1,5 +1,6 @@
 """Swaps a loaded model's linear layers for packed ones."""
 
+import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -50,3 +51,6 @@ def pack_model(model: Any) -> None:
     head = getattr(model, "lm_head", None)
     if head is not None and type(head.quant_method).__name__ == "UnquantizedEmbeddingMethod":
         model.lm_head = _PackedHead(head, PackedMethod(pack(head.weight.data)))
+    # The C library would keep the memory of the weights that were just dropped.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

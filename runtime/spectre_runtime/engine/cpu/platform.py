@@ -6,6 +6,7 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
 from spectre_runtime.engine.arguments import ALGORITHM, CPU_ATTENTION
+from spectre_runtime.engine.cpu.threads import pin_scheduler
 
 
 class CpuPlatform(CpuDeviceMixin, SRTPlatform):
@@ -27,3 +28,4 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
         pack_model(model)
         shorten_forward(model)
+        pin_scheduler()

@@ -22,7 +22,7 @@ _TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.2}
 _QUANTISED_TOLERANCE = 0.35  # activations are rounded too, with scales that depend on the pass
 # Dense where kernels cost in stairs, which is where a well-chosen size gains most.
 _PASS_SIZES = (1, 2, 3, 4, 6, 8, 12, 14, 18, 24, 28, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
-_LONGEST_TIMED_PASS_S = 1.0
+_LONGEST_TIMED_PASS_S = 1.2
 _TIMING_BUDGET_S = 0.05  # for each size: quick passes are repeated, and the best counts
 
 

@@ -1,0 +1,130 @@
+"""A failing drafter costs speed and nothing else, and drafting costs its own users no answer."""
+
+import os
+import signal
+import threading
+
+import pytest
+import zmq
+
+from spectre_runtime.protocol import wire
+from spectre_runtime.protocol.messages import Order, Release, Sync, Update
+from tests.servers.harness import at_once, eventually
+from tests.servers.reference import random_prompts
+
+PROMPT = random_prompts(1)[0]
+ENDLESS = {"ignore_eos": True}
+
+
+def text_of(chunks):
+    return "".join(chunk.choices[0].text for chunk in chunks)
+
+
+def take(stream, count):
+    return text_of(next(stream) for _ in range(count))
+
+
+@pytest.fixture(scope="module")
+def expected(tiny):
+    return tiny.plainly(lambda: tiny.complete(PROMPT, 400, ENDLESS)).choices[0].text
+
+
+def test_a_frozen_drafter_opens_the_breaker_and_a_thawed_one_closes_it(tiny, expected, kind):
+    tiny.await_ready()
+    tiny.set(mode=kind)
+    stream = tiny.complete(PROMPT, 400, ENDLESS, stream=True)
+    text = take(stream, 5)
+    with tiny.frozen_drafter():
+        eventually(lambda: tiny.status().drafters[0].breaker != "closed", "the breaker opens")
+        frozen = tiny.status()
+        assert frozen.state == "degraded"
+        eventually(
+            lambda: tiny.status().totals.rounds["plain"] > frozen.totals.rounds["plain"] + 10,
+            "plain rounds go on",
+        )
+        assert tiny.status().totals.seconds.wait < frozen.totals.seconds.wait + 1
+    with tiny.speculating(kind):
+        assert text + text_of(stream) == expected
+        tiny.tokens(PROMPT, 30)
+
+
+def test_a_killed_drafter_is_restarted_and_requests_in_flight_resync(tiny, expected):
+    tiny.await_ready()
+    tiny.set(mode="ordinary")
+    before = tiny.status()
+    stream = tiny.complete(PROMPT, 400, ENDLESS, stream=True)
+    text = take(stream, 5)
+    long_stream = tiny.complete(PROMPT, 4000, ENDLESS, stream=True)
+    take(long_stream, 3)
+    os.killpg(before.drafters[0].pid, signal.SIGKILL)
+    assert text + text_of(stream) == expected
+    assert tiny.status().totals.breaker_trips > before.totals.breaker_trips
+    # Slowed down, the second request outlasts the restart on any machine.
+    tiny.http.post("/slow_down", json={"forward_sleep_time": 0.2}).raise_for_status()
+    try:
+        tiny.await_ready(timeout_s=200)
+    finally:
+        tiny.http.post("/slow_down", json={"forward_sleep_time": None})
+    accepted = tiny.status().totals.accepted
+    with long_stream:
+        eventually(lambda: tiny.status().totals.accepted > accepted, "drafts are accepted again")
+    after = tiny.status()
+    assert after.drafters[0].pid != before.drafters[0].pid
+    assert after.totals.resyncs > before.totals.resyncs
+    tiny.await_empty_kv()
+
+
+def test_bad_frames_are_dropped_and_counted(tiny, expected):
+    tiny.await_ready()
+    drafter = tiny.status().drafters[0]
+    message = wire.encode(Release([1]))[5:]
+    bad = [
+        bytes(range(200)),
+        b"",
+        wire.frame(bytes(wire.MAX_FRAME_BYTES)),
+        wire.frame(message, version=wire.VERSION + 1),
+        wire.frame(b"\x80\x04cos\nsystem\n."),  # a pickle
+        wire.frame(b"\xdd\xff\xff\xff\xff"),  # claims four billion elements
+    ]
+    # Well formed, but from a stranger who has not shaken hands: it reaches no request.
+    others = [
+        Sync(1 << 40, [Update(n, 0, [1], 3) for n in range(999)], Order()),
+        Release([*range(999)]),
+    ]
+    tiny.set(mode="ordinary")
+    resyncs = tiny.status().totals.resyncs
+    with tiny.speculating("ordinary"), zmq.Context.instance().socket(zmq.DEALER) as stranger:
+        stranger.linger = 0
+        stranger.connect(drafter.endpoint)
+        stream = tiny.complete(PROMPT, 400, ENDLESS, stream=True)
+        text = take(stream, 5)
+        for frame in [*bad, *map(wire.encode, others)]:
+            stranger.send(frame)
+        assert text + text_of(stream) == expected
+        counted = drafter.bad_frames + len(bad)
+        eventually(lambda: tiny.status().drafters[0].bad_frames == counted, "they are counted")
+    assert tiny.status().totals.resyncs == resyncs
+
+
+def test_native_requests_advance_and_keep_their_answers_under_saturating_draft_load(tiny):
+    prompts = random_prompts(4, seed=3)
+    unshared = [tiny.drafter.tokens(prompt, 40) for prompt in prompts]
+    tiny.drafter.flush_cache()
+    done = threading.Event()
+
+    def saturate(prompt):
+        while not done.is_set():
+            assert len(tiny.tokens(prompt, 100)) == 100
+
+    load = threading.Thread(target=at_once, args=(saturate, random_prompts(16)))
+    with tiny.speculating("ordinary", gamma=8):
+        load.start()
+        try:
+            eventually(lambda: tiny.status().drafters[0].requests >= 12, "it drafts for many")
+            shared = at_once(lambda prompt: tiny.drafter.tokens(prompt, 40), prompts)
+        finally:
+            done.set()
+            load.join()
+    assert shared == unshared
+    assert tiny.status().drafters[0].native.tokens_per_s > 0
+    tiny.set(gamma=4)

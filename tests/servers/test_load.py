@@ -1,0 +1,72 @@
+"""Many requests, aborted ones, and flushed caches."""
+
+import json
+import os
+import subprocess
+import sys
+
+from tests.servers.harness import at_once
+from tests.servers.reference import random_prompts
+
+
+def test_a_hundred_requests_run_at_once(tiny, kind):
+    prompts = random_prompts(100)
+
+    def ask():
+        reply = tiny.complete(prompts, 24, {"ignore_eos": True})
+        return [choice.token_ids for choice in reply.choices]
+
+    expected = tiny.plainly(ask)
+    first = tiny.status().recent_rounds[-1].number
+    with tiny.speculating(kind, gamma=3):
+        assert ask() == expected
+    assert max(done.batch for done in tiny.status().recent_rounds if done.number > first) == 100
+
+
+def test_aborted_streams_leave_no_kv_behind(tiny, kind):
+    def abandon(prompt):
+        with tiny.complete(prompt, 1000, {"ignore_eos": True}, stream=True) as stream:
+            for _ in range(3):
+                next(stream)
+
+    with tiny.speculating(kind):
+        at_once(abandon, random_prompts(200, length=4), most=25)
+    tiny.await_empty_kv()
+
+
+def test_flushing_either_cache_in_mid_stream_changes_nothing(tiny, kind):
+    prompt = random_prompts(1)[0]
+    expected = tiny.plainly(lambda: tiny.complete(prompt, 150, {"ignore_eos": True}))
+    resyncs = tiny.status().totals.resyncs
+    tiny.flush_cache()
+    with tiny.speculating(kind):
+        stream = tiny.complete(prompt, 150, {"ignore_eos": True}, stream=True)
+        text = "".join(next(stream).choices[0].text for _ in range(3))
+        tiny.drafter.flush_cache()
+        text += "".join(chunk.choices[0].text for chunk in stream)
+    assert text == expected.choices[0].text
+    assert tiny.status().totals.resyncs > resyncs
+
+
+def test_sglangs_own_benchmark_runs_unchanged(tiny, tiny_target, tmp_path):
+    report = tmp_path / "report.jsonl"
+    options = {
+        "--backend": "sglang-oai",
+        "--base-url": tiny.url,
+        "--tokenizer": tiny_target,
+        "--dataset-name": "random-ids",
+        "--num-prompts": 24,
+        "--random-input-len": 48,
+        "--random-output-len": 24,
+        "--random-range-ratio": 1,
+        "--output-file": report,
+    }
+    arguments = [str(part) for option in options.items() for part in option]
+    with tiny.speculating("hybrid"):
+        subprocess.run(
+            [sys.executable, "-m", "sglang.bench_serving", *arguments],
+            check=True,
+            timeout=200,
+            env=os.environ | {"no_proxy": "127.0.0.1"},
+        )
+    assert json.loads(report.read_text())["completed"] == 24

@@ -1,0 +1,134 @@
+"""Kinds of round, and the modes that choose between them, with a drafter that errs."""
+
+import pytest
+
+from spectre_runtime.control.tuning import MODES
+from spectre_runtime.errors import UsageError
+from tests.servers.conftest import TINY_DRAFTER_CONTEXT
+from tests.servers.harness import at_once, eventually
+from tests.servers.reference import assert_greedy, random_prompts
+from tests.servers.tiny_models import VOCABULARY
+
+PROMPTS = random_prompts(12)
+
+
+@pytest.fixture(scope="module")
+def expected(tiny, tiny_target):
+    answers = tiny.plainly(lambda: at_once(lambda prompt: tiny.tokens(prompt, 40), PROMPTS))
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
+        assert_greedy(tiny_target, prompt, answer)
+    return answers
+
+
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "off"])
+def test_rollbacks_change_no_token(tiny, expected, mode):
+    before = tiny.status().totals
+    with tiny.speculating(mode, gamma=5):
+        assert tiny.tokens(PROMPTS[0], 40) == expected[0]
+        assert at_once(lambda prompt: tiny.tokens(prompt, 40), PROMPTS) == expected
+    after = tiny.status().totals
+    assert after.accepted - before.accepted < after.drafted - before.drafted
+    tiny.await_empty_kv()
+
+
+def test_hybrid_uses_both_kinds_and_reports_the_papers_threshold(tiny):
+    before = tiny.status().totals.rounds
+    with tiny.speculating("hybrid", gamma=3):
+        tiny.tokens(PROMPTS[0], 200)
+    status = tiny.status()
+    assert all(status.totals.rounds[kind] > before[kind] for kind in ("ordinary", "parallel"))
+    now = status.speculation
+    repair = (now.gamma - 1) * now.t_draft_ms
+    formula = repair * now.accept_length / ((now.t_target_ms + repair) * (now.accept_length - 1))
+    assert now.r_star == pytest.approx(formula)
+
+
+def test_settings_change_with_a_request_in_flight(tiny):
+    whole = tiny.plainly(lambda: tiny.complete(PROMPTS[1], 300, {"ignore_eos": True}))
+    before = tiny.status().totals
+    changes = [{"mode": mode, "gamma": gamma} for gamma in (2, 8) for mode in MODES]
+    text = ""
+    for number, chunk in enumerate(
+        tiny.complete(PROMPTS[1], 300, {"ignore_eos": True}, stream=True)
+    ):
+        text += chunk.choices[0].text
+        if number % 6 == 0:
+            tiny.set(**changes[number // 6 % len(changes)])
+    assert text == whole.choices[0].text
+    after = tiny.status().totals
+    assert all(after.rounds[kind] > before.rounds[kind] for kind in after.rounds)
+    assert after.accepted > before.accepted
+
+
+def test_a_wrong_setting_changes_nothing(tiny):
+    before = tiny.client.tuning()
+    with pytest.raises(UsageError, match="gamma 99 is out of range"):
+        tiny.set(mode="serial", gamma=99)
+    assert tiny.http.post("/spectre/settings", content=b"\xff[").status_code == 400
+    assert tiny.client.tuning() == before
+
+
+def test_auto_backs_off_from_a_drafter_that_never_agrees_and_comes_back(tiny):
+    tiny.set(mode="auto", gamma=4)
+    unguessable = {str(token): 100 for token in range(500, 540)}
+    tiny.tokens(PROMPTS[0], 300, logit_bias=unguessable)
+    recent = tiny.status().recent_rounds[-100:]
+    assert sum(done.gamma == 1 for done in recent) >= 90
+    accepted = tiny.status().totals.accepted
+
+    def speculates_again():
+        tiny.tokens(PROMPTS[2], 100)
+        return tiny.status().totals.accepted > accepted + 50
+
+    eventually(speculates_again, "auto speculates again")
+
+
+def test_branches_are_ready_after_some_rollbacks(tiny, expected):
+    tiny.set(mode="auto", branches=True)
+    hits = tiny.status().totals.branch_hits
+
+    def hit():
+        assert [tiny.tokens(prompt, 40) for prompt in PROMPTS[:3]] == expected[:3]
+        return tiny.status().totals.branch_hits > hits
+
+    eventually(hit, "a rollback finds a branch ready")
+    tiny.await_empty_kv()
+
+
+def test_ids_in_the_drafters_padding_never_reach_the_target(tiny):
+    """Its padding has logits of zero, so it is in the drafter's table but not in the target's."""
+    assert tiny.drafter.tokens([VOCABULARY + 5, 200], 2)
+    with tiny.speculating("ordinary"):
+        assert max(tiny.tokens(PROMPTS[0], 60)) < VOCABULARY
+
+
+@pytest.mark.parametrize("compression", ["auto", "off"])
+def test_a_request_outgrows_the_drafters_context(tiny, kind, compression):
+    prompt = random_prompts(1, length=TINY_DRAFTER_CONTEXT - 90)[0]
+    expected = tiny.plainly(lambda: tiny.tokens(prompt, 130))
+    try:
+        with tiny.speculating(kind, compression=compression):
+            assert tiny.tokens(prompt, 130) == expected
+    finally:
+        tiny.set(compression="auto")
+
+
+def test_compression_shortens_only_long_prompts(tiny):
+    def drafter_holds(length):
+        stream = tiny.complete(random_prompts(1, length)[0], 400, {"ignore_eos": True}, stream=True)
+        with stream:
+            next(stream)
+            held = eventually(lambda: tiny.status().drafters[0].draft_kv_tokens, "it drafts")
+            compressed = tiny.status().drafters[0].compressed_requests
+        tiny.await_empty_kv()
+        return compressed, held
+
+    tiny.await_empty_kv()
+    tiny.set(mode="ordinary", compression="on")
+    try:
+        assert drafter_holds(300)[0] == 0
+        compressed, held = drafter_holds(1300)
+    finally:
+        tiny.set(compression="auto")
+    assert compressed == 1
+    assert held < 1300

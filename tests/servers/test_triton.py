@@ -1,0 +1,87 @@
+"""SGLang's Triton attention under the interpreter, on both servers, with overlap and pages."""
+
+import json
+
+import pytest
+
+from spectre_runtime.errors import UsageError
+from tests.servers.harness import ONE_CORE_EACH, at_once, deployment
+from tests.servers.reference import assert_greedy, random_prompts
+from tests.servers.tiny_models import tiny_model
+
+PROMPTS = random_prompts(3, length=5)
+
+
+@pytest.fixture(scope="module")
+def target(models):
+    return tiny_model(models / "qwen3", "qwen3")
+
+
+@pytest.fixture(scope="module")
+def triton(models, target):
+    drafter = tiny_model(models / "qwen3-drafter", "qwen3", noise=0.03)
+    pair = ["--target", target, "--draft", drafter, "--overlap", "--max-gamma", 4, "--gamma", 3]
+    backend = "--attention-backend triton --page-size 4 --max-running-requests 8"
+    servers = ["--target-args", backend, "--draft-args", backend]
+    with deployment(*pair, *servers, *ONE_CORE_EACH, probe=["passes"], TRITON_INTERPRET="1") as up:
+        yield up
+
+
+@pytest.fixture(scope="module")
+def expected(triton, target):
+    answers = triton.plainly(lambda: at_once(lambda p: triton.tokens(p, 9), PROMPTS[:2]))
+    for prompt, answer in zip(PROMPTS, answers, strict=False):
+        assert_greedy(target, prompt, answer)
+    return answers
+
+
+@pytest.mark.parametrize(("mode", "gamma"), [("parallel", 2), ("ordinary", 4), ("serial", 3)])
+def test_tokens_equal_plain_decoding(triton, expected, mode, gamma):
+    with triton.speculating(mode, gamma=gamma):
+        assert at_once(lambda prompt: triton.tokens(prompt, 9), PROMPTS[:2]) == expected
+    triton.await_empty_kv()
+
+
+def test_rollbacks_leave_the_drafters_own_answers_unchanged(triton, expected):
+    alone = triton.drafter.tokens(PROMPTS[2], 6)
+    triton.drafter.flush_cache()
+    rollbacks = triton.status().totals.rollbacks
+    jobs = [
+        lambda: triton.tokens(PROMPTS[0], 9),
+        lambda: triton.drafter.tokens(PROMPTS[2], 6),
+    ]
+    with triton.speculating("ordinary", gamma=3):
+        assert at_once(lambda job: job(), jobs) == [expected[0], alone]
+    assert triton.status().totals.rollbacks > rollbacks
+    assert triton.drafter.tokens(PROMPTS[2], 6) == alone  # now from its prefix cache
+
+
+def test_rounds_match_what_graph_capture_would_record(triton, expected):
+    lines = (triton.command.home / "passes").read_text().splitlines()
+    passes = [json.loads(line) for line in lines]
+    assert {seen["width"] for seen in passes} == {1, 2, 3, 4}
+    for seen in passes:
+        assert seen["real"] == seen["captured"] == seen["warm_up"]
+        assert seen["real"]["width"] == [seen["width"]] * 2
+        assert not seen["real"]["has_mask"]
+        assert seen["backend_width"] == seen["width"]
+
+
+def test_a_width_without_a_backend_is_refused(triton):
+    with pytest.raises(UsageError, match="out of range"):
+        triton.set(gamma=5)
+
+
+def test_a_seed_gives_the_same_sample_with_and_without_drafts(triton):
+    def ask(seed):
+        reply = triton.complete(PROMPTS[0], 7, {"ignore_eos": True}, temperature=1, seed=seed)
+        return reply.choices[0].token_ids
+
+    (triton.command.home / "seeds").touch()
+    try:
+        expected = triton.plainly(lambda: ask(7))
+        assert expected != triton.tokens(PROMPTS[0], 7, seed=7)
+        with triton.speculating("ordinary", gamma=3):
+            assert ask(7) == expected
+    finally:
+        (triton.command.home / "seeds").unlink()

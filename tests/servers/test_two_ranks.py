@@ -1,0 +1,73 @@
+"""Tensor parallelism over gloo."""
+
+from itertools import islice
+
+import pytest
+
+from tests.servers.harness import CORES, at_once, deployment, eventually
+from tests.servers.reference import assert_greedy, logits_along, random_prompts
+from tests.servers.tiny_models import tiny_model
+
+PROMPTS = random_prompts(3, length=6)
+
+
+pytestmark = pytest.mark.skipif(len(CORES) < 2, reason="each rank needs a core")
+
+
+@pytest.fixture(scope="module")
+def target(models):
+    return tiny_model(models / "qwen2", "qwen2")
+
+
+@pytest.fixture(scope="module")
+def two_ranks(models, target):
+    drafter = tiny_model(models / "qwen2-drafter", "qwen2", noise=0.03)
+    pair = ["--target", target, "--draft", drafter, "--tp", 2, "--overlap", "--device", "cpu"]
+    cores = ["--target-cpus", f"{CORES[0]},{CORES[1]}", "--draft-cpus", CORES[-1]]
+    with deployment(*pair, *cores, "--breaker-rounds", 4) as up:
+        yield up
+
+
+def test_tokens_equal_plain_decoding(two_ranks, target, kind):
+    def ask():
+        return at_once(lambda prompt: two_ranks.tokens(prompt, 30), PROMPTS)
+
+    expected = two_ranks.plainly(ask)
+    assert_greedy(target, PROMPTS[0], expected[0])
+    with two_ranks.speculating(kind):
+        assert ask() == expected
+
+
+def test_ranks_agree_on_sampled_tokens(two_ranks, kind):
+    """Ranks that disagreed would mix two sequences, and the logprobs would show it."""
+    with two_ranks.speculating(kind):
+        reply = two_ranks.complete(PROMPTS[0], 40, {"ignore_eos": True}, temperature=1, logprobs=1)
+    choice = reply.choices[0]
+    logprobs = logits_along(two_ranks.model, PROMPTS[0], choice.token_ids).log_softmax(-1)
+    reference = logprobs[range(40), choice.token_ids].tolist()
+    assert choice.logprobs.token_logprobs == pytest.approx(reference, abs=1e-2)
+
+
+def test_a_drafter_frozen_again_and_again_splits_no_ranks(two_ranks, kind):
+    endless = {"ignore_eos": True}
+    expected = two_ranks.plainly(lambda: two_ranks.complete(PROMPTS[0], 200, endless))
+    missed = two_ranks.status().totals.missed_replies
+    with two_ranks.speculating(kind):
+        stream = two_ranks.complete(PROMPTS[0], 200, endless, stream=True)
+        chunks = list(islice(stream, 5))
+        for _ in range(3):
+            with two_ranks.frozen_drafter():
+                # Thawed right at a deadline, so that replies and misses race.
+                now = two_ranks.status().totals
+                eventually(
+                    lambda now=now: (
+                        (totals := two_ranks.status().totals).missed_replies > now.missed_replies
+                        or totals.rounds["plain"] > now.rounds["plain"]
+                        or two_ranks.status().target.running == 0
+                    ),
+                    "a reply is missed",
+                )
+            chunks += islice(stream, 10)
+        chunks += stream
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected.choices[0].text
+    assert two_ranks.status().totals.missed_replies > missed
