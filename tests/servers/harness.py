@@ -58,7 +58,8 @@ class Server:
 
     def __init__(self, url):
         self.url = url
-        limits = httpx.Limits(max_connections=256)
+        # The server closes idle connections after 5 s, and a reuse at that moment would fail.
+        limits = httpx.Limits(max_connections=256, keepalive_expiry=2)
         self.http = httpx.Client(
             base_url=url, timeout=REQUEST_TIMEOUT_S, trust_env=False, limits=limits
         )
@@ -145,6 +146,15 @@ class Deployment(Server):
             )
 
         eventually(empty, "both servers' KV use is zero")
+
+    @contextmanager
+    def slowed(self, seconds_a_round):
+        """So that a request in flight outlasts what the test does meanwhile, on any machine."""
+        self.http.post("/slow_down", json={"forward_sleep_time": seconds_a_round})
+        try:
+            yield
+        finally:
+            self.http.post("/slow_down", json={"forward_sleep_time": None})
 
     @contextmanager
     def frozen_drafter(self):

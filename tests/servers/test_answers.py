@@ -167,7 +167,7 @@ def test_logprobs_end_with_the_text_at_a_stop(twin, plain):
         {"frequency_penalty": 1.5},
         {"frequency_penalty": 0.4, "presence_penalty": 2.0},
         {"repetition_penalty": 1.6},
-        {"logit_bias": {"13366": -100, "28": 4}},
+        {"logit_bias": {"11977": -100}},  # " apple"
     ],
     ids=lambda options: "+".join(options),
 )
@@ -216,9 +216,11 @@ def test_grammars_share_a_batch_with_free_requests(twin, plain):
 def test_a_forced_tool_call_still_speculates(twin, plain):
     tool = {"type": "function", "function": {"name": "locate", "parameters": PLACE}}
     choice = {"type": "function", "function": {"name": "locate"}}
+    example = [{"name": "locate", "parameters": {"city": "Paris", "size": 20}}]
+    prompt = f"Call locate. Reply with {json.dumps(example)}"  # or so small a model never stops
 
     def ask(server):
-        return server.chat("Locate Paris.", 60, tools=[tool], tool_choice=choice)
+        return server.chat(prompt, 60, tools=[tool], tool_choice=choice)
 
     assert_unchanged(twin, plain, lambda server: outcome(ask(server)))
     call = ask(twin).choices[0].message.tool_calls[0].function

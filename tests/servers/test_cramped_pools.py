@@ -56,7 +56,8 @@ def test_draft_kv_gives_way_to_a_native_request(cramped):
     with cramped.speculating("ordinary"):
         stream = cramped.complete(prompt, 300, {"ignore_eos": True}, stream=True)
         text = "".join(next(stream).choices[0].text for _ in range(10))
-        assert cramped.drafter.tokens(native_prompt, 20) == native
+        with cramped.slowed(0.1):
+            assert cramped.drafter.tokens(native_prompt, 20) == native
         text += "".join(chunk.choices[0].text for chunk in stream)
     assert text == expected.choices[0].text
     eventually(lambda: cramped.status().totals.refusals > refusals, "it says so")

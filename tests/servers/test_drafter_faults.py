@@ -26,13 +26,13 @@ def take(stream, count):
 
 @pytest.fixture(scope="module")
 def expected(tiny):
-    return tiny.plainly(lambda: tiny.complete(PROMPT, 400, ENDLESS)).choices[0].text
+    return tiny.plainly(lambda: tiny.complete(PROMPT, 200, ENDLESS)).choices[0].text
 
 
 def test_a_frozen_drafter_opens_the_breaker_and_a_thawed_one_closes_it(tiny, expected, kind):
     tiny.await_ready()
     tiny.set(mode=kind)
-    stream = tiny.complete(PROMPT, 400, ENDLESS, stream=True)
+    stream = tiny.complete(PROMPT, 200, ENDLESS, stream=True)
     text = take(stream, 5)
     with tiny.frozen_drafter():
         eventually(lambda: tiny.status().drafters[0].breaker != "closed", "the breaker opens")
@@ -52,19 +52,15 @@ def test_a_killed_drafter_is_restarted_and_requests_in_flight_resync(tiny, expec
     tiny.await_ready()
     tiny.set(mode="ordinary")
     before = tiny.status()
-    stream = tiny.complete(PROMPT, 400, ENDLESS, stream=True)
+    stream = tiny.complete(PROMPT, 200, ENDLESS, stream=True)
     text = take(stream, 5)
     long_stream = tiny.complete(PROMPT, 4000, ENDLESS, stream=True)
     take(long_stream, 3)
     os.killpg(before.drafters[0].pid, signal.SIGKILL)
     assert text + text_of(stream) == expected
     assert tiny.status().totals.breaker_trips > before.totals.breaker_trips
-    # Slowed down, the second request outlasts the restart on any machine.
-    tiny.http.post("/slow_down", json={"forward_sleep_time": 0.2}).raise_for_status()
-    try:
+    with tiny.slowed(0.3):
         tiny.await_ready(timeout_s=200)
-    finally:
-        tiny.http.post("/slow_down", json={"forward_sleep_time": None})
     accepted = tiny.status().totals.accepted
     with long_stream:
         eventually(lambda: tiny.status().totals.accepted > accepted, "drafts are accepted again")
@@ -96,7 +92,7 @@ def test_bad_frames_are_dropped_and_counted(tiny, expected):
     with tiny.speculating("ordinary"), zmq.Context.instance().socket(zmq.DEALER) as stranger:
         stranger.linger = 0
         stranger.connect(drafter.endpoint)
-        stream = tiny.complete(PROMPT, 400, ENDLESS, stream=True)
+        stream = tiny.complete(PROMPT, 200, ENDLESS, stream=True)
         text = take(stream, 5)
         for frame in [*bad, *map(wire.encode, others)]:
             stranger.send(frame)

@@ -61,3 +61,19 @@ def test_the_test_fails_when_acceptance_is_biased(tiny, shallow_target, tiny_dra
             assert p_value(tiny, shallow_target, tiny_drafter, temperature=1) < FALSE_ALARM
     finally:
         switch.unlink()
+
+
+def test_a_seed_gives_the_same_sample_with_and_without_drafts(tiny, kind):
+    def ask(seed):
+        reply = tiny.complete([5, 6, 7], 30, {"ignore_eos": True}, temperature=1, seed=seed)
+        return reply.choices[0].token_ids
+
+    switch = tiny.command.home / "seeds"
+    switch.touch()
+    try:
+        expected = tiny.plainly(lambda: ask(7))
+        assert ask(8) != expected
+        with tiny.speculating(kind):
+            assert ask(7) == expected
+    finally:
+        switch.unlink()

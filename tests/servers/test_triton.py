@@ -70,18 +70,3 @@ def test_rounds_match_what_graph_capture_would_record(triton, expected):
 def test_a_width_without_a_backend_is_refused(triton):
     with pytest.raises(UsageError, match="out of range"):
         triton.set(gamma=5)
-
-
-def test_a_seed_gives_the_same_sample_with_and_without_drafts(triton):
-    def ask(seed):
-        reply = triton.complete(PROMPTS[0], 7, {"ignore_eos": True}, temperature=1, seed=seed)
-        return reply.choices[0].token_ids
-
-    (triton.command.home / "seeds").touch()
-    try:
-        expected = triton.plainly(lambda: ask(7))
-        assert expected != triton.tokens(PROMPTS[0], 7, seed=7)
-        with triton.speculating("ordinary", gamma=3):
-            assert ask(7) == expected
-    finally:
-        (triton.command.home / "seeds").unlink()

@@ -71,6 +71,15 @@ def test_an_overloaded_drafter_says_so_at_once():
     assert reply.refused == [2]
 
 
+def test_a_shed_request_is_still_refused_when_the_first_word_of_it_was_lost():
+    end, _ = drafter(b"a")
+    tell(end, b"a", asking(1, 7))
+    work(end)
+    assert end.shed()
+    (reply,) = tell(end, b"a", Sync(2, [Update(7, 5, [1], 3)], Order(wait=True)))
+    assert (reply.refused, reply.unknown) == ([7], [])
+
+
 def test_each_target_gets_an_equal_share_of_the_cap():
     end, _ = drafter(b"a", b"b", kv_cap=100)
     tell(end, b"a", asking(1, 1, length=10))

@@ -26,6 +26,8 @@ def main() -> None:
         # SGLang compiles a few small functions on first use, which would stall a round for long.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
         warnings.filterwarnings("ignore", message=".*(CUDA|NVML|Sparse CSR|quantiz).*")
+        # SGLang does without these CUDA libraries if they are absent, and they take long to import.
+        sys.modules.update(dict.fromkeys(["flashinfer", "cutlass"]))  # type: ignore[arg-type]
         prepare_pinning()
 
     from sglang.launch_server import run_server

@@ -1,5 +1,6 @@
 """One target, as the drafter's end sees it. Nothing here can reach another target's state."""
 
+from collections import deque
 from heapq import nlargest
 
 from spectre_runtime.protocol.messages import (
@@ -33,6 +34,7 @@ class Peer:
         self._branched = True
         self._unknown: list[int] = []
         self._refused: list[int] = []
+        self._recently_refused: deque[int] = deque(maxlen=MAX_REQUESTS)
         self._news = False
 
     @property
@@ -56,7 +58,9 @@ class Peer:
                     continue
                 room -= len(update.tokens)
             elif not self._extend(update):
-                self._unknown.append(update.request)
+                # The reply that told of a refusal may have come too late to count.
+                was_refused = update.request in self._recently_refused
+                (self._refused if was_refused else self._unknown).append(update.request)
                 continue
             stream = self.streams[update.request]
             main = stream.main
@@ -76,6 +80,7 @@ class Peer:
     def refuse(self, request: int) -> None:
         self.drop(request)
         self._refused.append(request)
+        self._recently_refused.append(request)
         self._news = True
 
     def next_lines(self, may_branch: bool) -> list[tuple[int, Line, int]]:

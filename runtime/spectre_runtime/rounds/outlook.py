@@ -14,6 +14,7 @@ from spectre_runtime.rounds.tally import Tally
 from spectre_runtime.telemetry.measurements import Costs
 
 _REPLAN_ROUNDS = 4
+_SURPRISE = 1.5  # a round this much slower than foreseen ends its plan at once
 _HOPED_BRANCH_HIT_RATE = 0.4
 
 
@@ -88,6 +89,8 @@ class Outlook:
     ) -> None:
         batch = len(gained)
         verified = batch + sum(drafted) if self._ragged else batch * width
+        if seconds > _SURPRISE * self._costs.at(batch, context)(verified):
+            self._planned = None
         self._costs.observe(batch, context, verified, seconds)
         self.acceptance.end_round()
         plain = self._costs.at(batch, context)(batch) if width > 1 else seconds

@@ -19,6 +19,7 @@ def register():
         "spectre_runtime.engine.target.algorithm.ChainInput.__init__": misplace_drafts,
         "sglang.srt.model_executor.model_runner.ModelRunner.forward": note_verify_inputs,
         "sglang.srt.sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": use_seeds,
+        "sglang.kernels.ops.sampling.murmur_hash.murmur_hash32": hash_without_a_gpu,
     }
     for target, hook in hooks.items():
         HookRegistry.register(target, hook, HookType.AROUND)
@@ -43,6 +44,16 @@ def use_seeds(original, cls, batch, vocabulary):
     if (FOLDER / "seeds").exists():
         info.sampling_seed = torch.tensor([req.sampling_params.sampling_seed for req in batch.reqs])
     return info
+
+
+def hash_without_a_gpu(_, seeds, positions, columns):
+    import torch
+
+    def row(seed, position):
+        generator = torch.Generator().manual_seed(seed * 1_000_003 + position)
+        return torch.randint(1, 1 << 32, columns.shape, generator=generator)
+
+    return torch.stack(list(map(row, seeds.tolist(), positions.tolist())))
 
 
 def misplace_drafts(original, chain, width, tokens=None, positions=None, widths=None):

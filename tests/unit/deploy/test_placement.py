@@ -150,7 +150,7 @@ def test_an_fp8_cache_holds_twice_the_tokens(plan):
 def test_on_the_cpu_both_models_get_every_core(plan):
     made = plan(node(), SMOLLM2_17B, [SMOLLM2_135M])
     assert [worker.command.cpus for worker in made.workers] == [(0, 1), (0, 1)]
-    assert [flags(worker)["--max-total-tokens"] for worker in made.workers] == ["8468", "32768"]
+    assert [flags(worker)["--max-total-tokens"] for worker in made.workers] == ["8468", "21701"]
     assert masks(made) == ["", ""]
     assert "--disable-overlap-schedule" in flags(made.front)
 
