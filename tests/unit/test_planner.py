@@ -100,3 +100,12 @@ def test_branches_make_most_rollbacks_free():
     assert with_branches.throughput(1, 50, 450) > 1.04 * without.throughput(1, 50, 450)
     assert with_branches.totals.branch_hits > 0.5 * with_branches.totals.rollbacks
     assert without.totals.branch_hits == 0
+
+
+def test_auto_recovers_from_timings_taken_on_a_busy_machine():
+    target = cpu_pair(Tuning(mode="serial"), shared=True)
+    model = target.network.drafters[0].model
+    usual, model.seconds = model.seconds, lambda *_: 0.3
+    target.throughput(1, 50, 12)
+    model.seconds, target.conductor.tuning = usual, Tuning()
+    assert target.throughput(1, 50, 450) > 1.7 * cpu_pair(Tuning(mode="off")).throughput(1, 50, 9)

@@ -118,6 +118,8 @@ class DraftCosts:
         size = bucket(sequences)
         if size in self.points:
             surprise = min(seconds / self.points[size] - 1, _LARGEST_CORRECTION * 3)
+            if surprise < -_LARGEST_CORRECTION:
+                surprise *= 4  # disturbances only ever slow a step, so a quick one is believed
             # Longer contexts and busier machines move every size together.
             for other in self.points:
                 self.points[other] *= 1 + surprise * (0.15 if other == size else 0.05)

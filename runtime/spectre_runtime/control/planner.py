@@ -71,14 +71,16 @@ class Planner:
 
     def _plain(self, conditions: Conditions, expected: Forecast) -> Plan:
         hopeful = replace(conditions, agreement=max(conditions.agreement, HOPEFUL_AGREEMENT))
+        step = conditions.draft_step(1) * (1 if conditions.shared_device else 0.25)
+        every = max(2, ceil(step / (_PROBE_BUDGET * expected.verify)))
         if self._best(hopeful, None).kind != "plain":
-            step = conditions.draft_step(1) * (1 if conditions.shared_device else 0.25)
-            every = max(2, ceil(step / (_PROBE_BUDGET * expected.verify)))
             return Plan("plain", 1, "drafter rarely agrees", probe_every=every, expected=expected)
         instant = replace(hopeful, draft_step=lambda _: 0.0, link=0.0)
         if self._best(instant, None).kind != "plain":
             # Its timings, too, are only renewed by asking it for something.
-            return Plan("plain", 1, "drafter is the bottleneck", probe_every=64, expected=expected)
+            return Plan(
+                "plain", 1, "drafter is the bottleneck", probe_every=every, expected=expected
+            )
         return Plan("plain", 1, "batch too large to speculate", expected=expected)
 
 

@@ -107,7 +107,9 @@ class Conductor:
             request.commit(run)
         drafted, gained = [len(drafts) for drafts in done.drafts], [len(run) for run in runs]
         self.tally.round_done(done.kind, done.width, drafted, gained, verify, done.wait)
-        self.outlook.learn(done.width, drafted, gained, done.context, verify + overhead, done.wait)
+        self.outlook.learn(
+            done.kind, done.width, drafted, gained, done.context, verify + overhead, done.wait
+        )
         for end in self.drafters.ends:
             end.breaker.end_round()
             if done.kind in ("plain", "parallel"):

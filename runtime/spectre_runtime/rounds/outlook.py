@@ -6,7 +6,7 @@ from spectre_runtime.control.acceptance import Acceptance
 from spectre_runtime.control.costs import VerifyCosts
 from spectre_runtime.control.forecast import Conditions
 from spectre_runtime.control.planner import Plan, Planner
-from spectre_runtime.control.tuning import Tuning
+from spectre_runtime.control.tuning import RoundKind, Tuning
 from spectre_runtime.protocol.request import Request
 from spectre_runtime.protocol.target_end import TargetEnd
 from spectre_runtime.rounds.drafters import Drafters
@@ -80,6 +80,7 @@ class Outlook:
 
     def learn(
         self,
+        kind: RoundKind,
         width: int,
         drafted: Sequence[int],
         gained: Sequence[int],
@@ -91,7 +92,10 @@ class Outlook:
         verified = batch + sum(drafted) if self._ragged else batch * width
         if seconds > _SURPRISE * self._costs.at(batch, context)(verified):
             self._planned = None
-        self._costs.observe(batch, context, verified, seconds)
+        drafters = self._drafters
+        # On a shared device, drafting ahead slows the pass. The planner never asks for that.
+        if kind in ("plain", "serial") or not any(map(drafters.shares_device, drafters.ends)):
+            self._costs.observe(batch, context, verified, seconds)
         self.acceptance.end_round()
         plain = self._costs.at(batch, context)(batch) if width > 1 else seconds
         self._tally.seconds.add(seconds + wait)

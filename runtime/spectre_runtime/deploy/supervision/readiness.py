@@ -93,7 +93,9 @@ class Readiness:
         self.waiting_for = "a request to go through speculation"
         self._report("Measuring T_D, T_T and L")
         mode = self._patiently(client.tuning).mode
-        self._patiently(lambda: client.set({"mode": "ordinary"}))
+        # Drafting ahead on a shared device slows both models, and would be measured as their cost.
+        shared = any(drafter.shares_device for drafter in self._patiently(client.status).drafters)
+        self._patiently(lambda: client.set({"mode": "serial" if shared else "ordinary"}))
         for sent, prompt in enumerate(WARM_UP_PROMPTS * 2, start=1):
             self._generate(http, prompt)
             if _is_measured(self._patiently(client.status)) and (
