@@ -167,12 +167,12 @@ class Conductor:
         self.drafters.flush()
 
     def _probe(self, requests: Sequence[Request], tuning: Tuning, plan: Plan) -> None:
-        """Ask for a guess of the next token alone. The plain round then shows if it was right."""
+        """Ask for two guesses: the plain round scores the first, and the second times a step."""
         groups = self._assign(requests, tuning, plan)
         for end, group in groups.items():
             if not end.busy:
                 order = Order(wait=self.drafters.shares_device(end))
-                end.sync([(request, 1) for request in group], order, self.drafters.link.now())
+                end.sync([(request, 2) for request in group], order, self.drafters.link.now())
         self.drafters.flush()
         self.drafters.wait(filter(self.drafters.shares_device, groups), Stage.READY)
 
