@@ -220,11 +220,11 @@ def test_a_forced_tool_call_still_speculates(twin, plain):
     prompt = f"Call locate. Reply with {json.dumps(example)}"  # or so small a model never stops
 
     def ask(server):
-        return server.chat(prompt, 60, tools=[tool], tool_choice=choice)
+        return outcome(server.chat(prompt, 60, tools=[tool], tool_choice=choice))
 
-    assert_unchanged(twin, plain, lambda server: outcome(ask(server)))
-    call = ask(twin).choices[0].message.tool_calls[0].function
-    assert (call.name, json.loads(call.arguments).keys()) == ("locate", {"city", "size"})
+    # With no tool-call parser for this model, SGLang returns the constrained call as text.
+    text, *_ = assert_unchanged(twin, plain, ask)
+    assert json.loads(text) == example
 
 
 def test_three_choices_are_independent(twin, kind):
