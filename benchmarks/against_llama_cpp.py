@@ -76,12 +76,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--num-prompts")
     add("--max-tokens", type=int, default=128)
     add("--repeats", type=int, default=1)
+    add("--turns", type=int, default=1)
     add("--dataset", type=Path)
     add("--output", type=Path)
     add("--url")
     add("--api-key", default=os.environ.get("SPECTRE_API_KEY"))
     arguments = parser.parse_args()
-    for name in ("threads", "slot_context", "max_tokens", "repeats"):
+    for name in ("threads", "slot_context", "max_tokens", "repeats", "turns"):
         if getattr(arguments, name) < 1:
             parser.error(f"--{name.replace('_', '-')} must be at least 1")
     for path in (arguments.server, arguments.target, arguments.draft):
@@ -168,7 +169,7 @@ def print_ratios(result: BenchResult) -> None:
 
 def main() -> None:
     arguments = parse_arguments()
-    loads = bench_options.loads(arguments.concurrency, None, arguments.num_prompts)
+    loads = bench_options.loads(arguments.concurrency, None, arguments.num_prompts, arguments.turns)
     settings = list(dict.fromkeys(split_list("--llama", arguments.llama)))
     for setting in settings:  # refuse a wrong one before any run
         draft_flags(setting, arguments.draft, loads[0])
@@ -178,6 +179,7 @@ def main() -> None:
         loads=loads,
         generation=Generation(max_tokens=arguments.max_tokens),
         repeats=arguments.repeats,
+        turns=arguments.turns,
         baselines=[
             Baseline(f"llama.cpp {setting}", partial(llama_server, arguments, setting))
             for setting in settings

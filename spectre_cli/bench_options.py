@@ -6,6 +6,7 @@ from spectre_runtime.errors import UsageError
 from spectre_runtime.measure.cells import Prices
 from spectre_runtime.measure.endpoint import Endpoint, find_endpoint
 from spectre_runtime.measure.load import MAX_IN_FLIGHT, MAX_REQUESTS, Load
+from spectre_runtime.measure.schedule import split_requests
 from spectre_runtime.measure.variants import Variant, parse_variant
 from spectre_runtime.telemetry.snapshot import Snapshot
 
@@ -18,7 +19,9 @@ def variants(modes: str) -> list[Variant]:
     return list({variant.label: variant for variant in parsed}.values())
 
 
-def loads(concurrency: str | None, request_rate: str | None, num_prompts: str | None) -> list[Load]:
+def loads(
+    concurrency: str | None, request_rate: str | None, num_prompts: str | None, turns: int = 1
+) -> list[Load]:
     if concurrency is None and request_rate is None:
         concurrency = "1"
     levels = (
@@ -26,7 +29,7 @@ def loads(concurrency: str | None, request_rate: str | None, num_prompts: str | 
     )
     rates = [] if request_rate is None else number_list("--request-rate", request_rate, 0.001, 1e3)
     wanted = [2 * level for level in levels] + [round(DEFAULT_ARRIVAL_S * rate) for rate in rates]
-    counts = [max(FEWEST_DEFAULT_REQUESTS, count) for count in wanted]
+    counts = [turns * max(FEWEST_DEFAULT_REQUESTS, count) for count in wanted]
     if num_prompts is not None:
         given = number_list("--num-prompts", num_prompts, 1, MAX_REQUESTS)
         if len(given) not in (1, len(counts)):
@@ -44,6 +47,8 @@ def loads(concurrency: str | None, request_rate: str | None, num_prompts: str | 
         result.append(Load(requests=count, concurrency=level))
     for rate, count in zip(rates, counts[len(levels) :], strict=True):
         result.append(Load(requests=count, rate=rate))
+    for load in result:
+        split_requests(load, turns)  # refuses too few prompts before any server is needed
     return list(dict.fromkeys(result))
 
 

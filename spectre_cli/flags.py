@@ -58,6 +58,10 @@ MemFraction = Annotated[
 CpuKernel = Annotated[
     Value, flag(PLACEMENT, "KIND", "Matrix kernel: auto, fp16, bf16 or stock.", default="auto")
 ]
+Int8Drafts = Annotated[
+    Switch,
+    flag(PLACEMENT, None, "On a CPU, draft with an 8-bit copy of the weights.", default="on"),
+]
 Overlap = Annotated[
     Switch, flag(PLACEMENT, None, "SGLang's overlap scheduler.", default="on a GPU only")
 ]

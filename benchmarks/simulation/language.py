@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from zlib import crc32
 
 from spectre_runtime.protocol.model import Feed, Guess
 
@@ -12,7 +11,8 @@ _RUNNER_UP_SHARES = (0.45, 0.17, 0.08)
 
 
 def _dice(context: Sequence[int], salt: int) -> float:
-    return crc32(repr(context[-3:]).encode(), salt) * 2654435761 % (1 << 32) / (1 << 32)
+    # Unlike that of text, the hash of whole numbers is the same in every process.
+    return hash((salt, *context[-3:], salt)) % 1_000_003 / 1_000_003
 
 
 def next_token(context: Sequence[int]) -> int:

@@ -5,6 +5,7 @@ from random import Random
 
 from benchmarks.simulation.language import VOCABULARY, next_token
 from benchmarks.simulation.network import TARGET_DEVICE, TOKENIZER, Network
+from spectre_runtime.control.costs import TIMED_PASS_SIZES
 from spectre_runtime.control.tuning import Tuning
 from spectre_runtime.protocol.request import Request
 from spectre_runtime.rounds.assembly import Verifier, build_conductor
@@ -12,8 +13,6 @@ from spectre_runtime.telemetry.measurements import Costs
 from spectre_runtime.worker_spec import TargetSpec
 
 PassSeconds = Callable[[int, int, int], float]  # by requests, tokens and mean context
-
-_TIMED_SIZES = (1, 2, 3, 4, 6, 8, 12, 14, 18, 24, 28, 48, 64, 96, 128, 192, 256, 512, 1024)
 
 
 class Target:
@@ -34,7 +33,7 @@ class Target:
             draft_endpoints=tuple(map(str, range(len(network.drafters)))),
             tuning=tuning,
         )
-        costs = Costs(verify_ms={n: seconds(-(-n // 8), n, 4) * 1e3 for n in _TIMED_SIZES})
+        costs = Costs(verify_ms={n: seconds(-(-n // 8), n, 4) * 1e3 for n in TIMED_PASS_SIZES})
         widths = range(1, 9) if ragged else sorted({1, 2, 4, 8, tuning.gamma})
         verifier = Verifier(TARGET_DEVICE, VOCABULARY, list(widths), ragged, costs)
         self.conductor = build_conductor(spec, verifier, network, network.now)
@@ -77,7 +76,8 @@ class Target:
         """Decoded tokens a second with a steady batch, after a warm-up of a third as long."""
         while self.running:
             self.abort(self.running[0])
-        requests = [self.admit(context, 1 << 20) for _ in range(batch)]
+        prefill_s = self.seconds(1, context, 0)  # in which the drafter reads the prompt too
+        requests = [self.admit(context, 1 << 20, prefill_s) for _ in range(batch)]
         for _ in range(rounds // 3):
             self.round()
         started, before = self.network.clock, _length(requests)

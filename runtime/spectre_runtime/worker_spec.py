@@ -13,6 +13,7 @@ import msgspec
 from spectre_runtime.control.tuning import Tuning
 from spectre_runtime.telemetry.measurements import Costs
 
+SGLANG_VERSION = "0.5.23"  # the release whose functions a worker hooks
 WORKER_MODULE = "spectre_runtime.engine.server"
 SPEC_VARIABLE = "SPECTRE_WORKER_SPEC"
 API_KEY_VARIABLE = "SPECTRE_WORKER_API_KEY"
@@ -49,6 +50,7 @@ class DrafterSpec(PlainSpec, frozen=True, kw_only=True, tag="drafter"):
     url: str  # of its own API
     native_every: int = 10  # K
     draft_kv_share: float = 0.5  # of the KV pool, the most that drafts may hold
+    int8_drafts: bool = True  # on a processor
 
 
 WorkerSpec = PlainSpec | TargetSpec | DrafterSpec

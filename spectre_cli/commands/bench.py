@@ -56,6 +56,9 @@ def bench(
     repeats: Annotated[
         int, _option(_LOAD, "N", "Interleaved runs of each cell.", min=1, max=100)
     ] = 1,
+    turns: Annotated[
+        int, _option(_LOAD, "N", "Parts of a run, which the modes take in turn.", min=1, max=100)
+    ] = 1,
     seed: Annotated[int, _option(_LOAD, "N", "For arrival times.", min=0, max=2**32)] = 0,
     timeout: Annotated[
         float, _amount(_LOAD, "Seconds of silence after which a request fails.", min=0.1)
@@ -115,7 +118,7 @@ def bench(
     from spectre_runtime.measure.stream import Generation
 
     variants = bench_options.variants(modes)
-    loads = bench_options.loads(concurrency, request_rate, num_prompts)
+    loads = bench_options.loads(concurrency, request_rate, num_prompts, turns)
     rates = [parse_native_rate(q) for q in split_list("--native-qps", native_qps or "0")]
     if (target_price is None) != (draft_price is None):
         raise UsageError("Revenue needs both --target-price and --draft-price.")
@@ -148,6 +151,7 @@ def bench(
         loads=loads,
         generation=Generation(max_tokens, temperature, ignore_eos, silence_s=timeout),
         repeats=repeats,
+        turns=turns,
         seed=seed,
         baselines=baselines,
         native=native,

@@ -38,6 +38,7 @@ def drafter(
     ] = None,
     mem_fraction_static: flags.MemFraction = None,
     cpu_kernel: flags.CpuKernel = None,
+    int8_drafts: flags.Int8Drafts = None,
     overlap: flags.Overlap = None,
     native_every: flags.NativeEvery = None,
     draft_kv_share: flags.DraftKvShare = None,

@@ -102,6 +102,7 @@ def up(
     draft_cpus: Annotated[Value, flag(PLACEMENT, "LIST", "Cores for the drafters.")] = None,
     mem_fraction_static: flags.MemFraction = None,
     cpu_kernel: flags.CpuKernel = None,
+    int8_drafts: flags.Int8Drafts = None,
     overlap: flags.Overlap = None,
     native_every: flags.NativeEvery = None,
     draft_kv_share: flags.DraftKvShare = None,

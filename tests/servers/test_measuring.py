@@ -55,7 +55,7 @@ def result_of(process, shape, exit_code=0):
 
 
 def test_bench_compares_modes_and_another_server(spectre, tiny, capsys):
-    workload = "--concurrency 2 --num-prompts 2 --max-tokens 12 --ignore-eos --repeats 2"
+    workload = "--concurrency 2 --num-prompts 4 --turns 2 --max-tokens 6 --ignore-eos --repeats 2"
     command = f"bench --modes off,ordinary:3 {workload} --baseline-url {tiny.drafter.url}/v1"
     result = result_of(spectre(command), BenchResult)
     off, ordinary, baseline = result.cells
@@ -69,7 +69,7 @@ def test_bench_compares_modes_and_another_server(spectre, tiny, capsys):
     assert 1 < ordinary.speculation.accept_length <= 3
     assert ordinary.over_off == pytest.approx(ordinary.tokens_per_s / off.tokens_per_s)
     excused = [difference for difference in ordinary.answers.differences if difference.excused]
-    assert ordinary.answers.equal + len(excused) == 4
+    assert ordinary.answers.equal + len(excused) == 8
     assert baseline.speculation is None
     print_bench(result)
     assert f"{ordinary.tokens_per_s:.2f}" in capsys.readouterr().out

@@ -30,6 +30,7 @@ app.command()(profile)
         ("bench --request-rate nan", "cannot be 'nan'"),
         ("bench --concurrency 8 --num-prompts 4", "cannot run 8 at once"),
         ("bench --concurrency 1,2,4 --num-prompts 4,8", "2 values for 3 loads"),
+        ("bench --concurrency 4 --num-prompts 7 --turns 2", "raise --num-prompts to 8"),
         ("bench --native-qps -5%", "cannot be '-5%'"),
         ("bench --target-price 1", "needs both"),
         ("bench --output missing/result.json", "folder is missing"),

@@ -1,10 +1,13 @@
 import pytest
 
-from spectre_runtime.measure.cells import CellKey, Prices, Run, build_cells
+from spectre_runtime.measure.bench_plan import BenchPlan
+from spectre_runtime.measure.cells import CellKey, Prices, Run, Turn, build_cells
 from spectre_runtime.measure.load import Load, Traffic
 from spectre_runtime.measure.rounds import round_figures
+from spectre_runtime.measure.schedule import schedule
 from spectre_runtime.measure.service import percentiles, summarize
 from spectre_runtime.measure.stream import Reply
+from spectre_runtime.measure.variants import parse_variant
 from spectre_runtime.telemetry.snapshot import Seconds, Totals
 
 LOAD = Load(requests=1, concurrency=1)
@@ -38,6 +41,25 @@ def test_repeats_give_a_median_a_spread_and_a_ratio():
     off, auto = build_cells(runs, "off", None)
     assert (auto.tokens_per_s, auto.over_off, off.spread) == (20, 2, None)
     assert auto.spread == pytest.approx(0.35)
+
+
+def test_modes_alternate_within_a_repeat_and_each_sends_every_prompt_once():
+    load = Load(requests=5, concurrency=2)
+    modes = [parse_variant("off"), parse_variant("auto")]
+    runs = schedule(BenchPlan(dataset=None, variants=modes, loads=[load], turns=2), [0.0])
+    assert [(key.variant, list(turn.requests)) for _, key, turn in runs] == [
+        ("off", [0, 1]),
+        ("auto", [0, 1]),
+        ("auto", [2, 3, 4]),
+        ("off", [2, 3, 4]),
+    ]
+
+
+def test_the_turns_of_a_repeat_count_as_one_run():
+    runs = [run("auto", tokens) for tokens in (100, 300, 50, 150)]
+    for number, each in enumerate(runs):
+        each.turn = Turn(number // 2, range(number % 2, number % 2 + 1), seed=0)
+    assert build_cells(runs, None, None)[0].repeats == [20, 10]
 
 
 def test_revenue_counts_both_services_against_off_under_the_same_traffic():

@@ -5,6 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import log2
 
+# Dense where kernels cost in stairs, which is where a well-chosen size gains most.
+TIMED_PASS_SIZES = (
+    *(1, 2, 3, 4, 6, 8, 12, 14, 18, 24, 28),
+    *(48, 64, 96, 128, 192, 256, 384, 512, 768, 1024),
+)
+
 # One slow pass (a page fault, a collection) must not overturn the plan.
 _LARGEST_CORRECTION = 0.3
 _LONGEST_MEMORY = 512  # rounds

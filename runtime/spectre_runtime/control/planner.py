@@ -13,6 +13,7 @@ from spectre_runtime.control.tuning import RoundKind
 _SWITCH_MARGIN = 1.02
 # Forecasts err, and plain rounds cannot lose, so speculation must promise more than a tie.
 _SPECULATION_MARGIN = 1.03
+_NEARLY_AS_GOOD = 0.92
 # Branches must be done before the round is, or they delay the repair of a miss.
 _IDLE_SHARE_FOR_BRANCHES = 0.8
 _BRANCHES_PER_REQUEST = 11
@@ -37,14 +38,14 @@ class Planner:
         self._current: tuple[RoundKind, int] = ("plain", 1)
 
     def plan(self, conditions: Conditions, branch_hit_rate: float | None) -> Plan:
-        """`branch_hit_rate` is None when the drafter has no time for branches."""
+        """`branch_hit_rate` is None when branches are switched off."""
         expected = self._best(conditions, branch_hit_rate)
         self._current = (expected.kind, expected.width)
         if expected.kind == "plain":
             return self._plain(conditions, expected)
         if expected.kind == "serial":
             reason = "models share a device" if conditions.shared_device else "drafts are quick"
-            return Plan("serial", expected.width, reason, expected=expected)
+            return Plan("serial", self._deepest(conditions, expected), reason, expected=expected)
         reason = (
             "repairs pay" if expected.kind == "ordinary" else "waiting costs more than it gains"
         )
@@ -69,6 +70,20 @@ class Planner:
         options = [with_branches(kind, width) for kind in kinds for width in self._widths]
         return max([forecast(conditions, "plain", 1), *options], key=merit)
 
+    def _deepest(self, conditions: Conditions, best: Forecast) -> int:
+        """A forecast drafts to the full width every time. Real waits end when drafts turn doubtful.
+
+        So a width that is nearly as good on paper is better: confident chains get to use it. In a
+        batch some chain is always confident, and the forecast holds.
+        """
+        if conditions.speculating > 1:
+            return best.width
+        return max(
+            width
+            for width in self._widths
+            if forecast(conditions, "serial", width).rate >= _NEARLY_AS_GOOD * best.rate
+        )
+
     def _plain(self, conditions: Conditions, expected: Forecast) -> Plan:
         hopeful = replace(conditions, agreement=max(conditions.agreement, HOPEFUL_AGREEMENT))
         step = conditions.draft_step(1) * (1 if conditions.shared_device else 0.25)
@@ -90,6 +105,14 @@ def _spare_branches(conditions: Conditions, expected: Forecast) -> int:
     while branches and conditions.draft_step(conditions.speculating + branches) > longest_step:
         branches = branches * 3 // 4
     return branches
+
+
+def least_promise(conditions: Conditions, width: int, rate: float) -> float:
+    """The tokens that a wait's last drafts must promise for one more step to be worth its time."""
+    batch = conditions.batch
+    widening = max(0.0, conditions.verify(batch * width) - conditions.verify(batch))
+    seconds = conditions.draft_step(conditions.speculating) + widening / (batch * (width - 1))
+    return rate * seconds / max(conditions.agreement, 0.1)
 
 
 def repair_pays(conditions: Conditions, width: int, rolled_back: int) -> bool:

@@ -1,5 +1,16 @@
 """Speculative priority: draft work first, and a native step after every K draft steps."""
 
+# While native requests run, drafts may take this much of the server's time before branches stop.
+_DRAFT_SHARE_WITH_BRANCHES = 0.6
+_FEW_NATIVE_REQUESTS = 4
+
+
+def has_time_for_branches(native_requests: int, draft_share: float) -> bool:
+    """Branches ride in steps that run anyway, so a few native requests need not stop them."""
+    return not native_requests or (
+        native_requests <= _FEW_NATIVE_REQUESTS and draft_share < _DRAFT_SHARE_WITH_BRANCHES
+    )
+
 
 class Priority:
     def __init__(self, native_every: int) -> None:

@@ -1,7 +1,6 @@
 """Everything that a start will do, decided before any weights load."""
 
 from pathlib import Path
-from typing import Literal
 
 from msgspec import Struct
 
@@ -9,11 +8,12 @@ from spectre_runtime.control.tuning import Tuning
 from spectre_runtime.deploy.command import Secrets, WorkerCommand
 from spectre_runtime.deploy.models.files import Model
 from spectre_runtime.deploy.placement.demand import Placement
+from spectre_runtime.telemetry.record import Role
 
 
 class WorkerPlan(Struct, frozen=True, kw_only=True):
     name: str
-    role: Literal["target", "drafter"]
+    role: Role
     model: str
     served_as: str
     url: str

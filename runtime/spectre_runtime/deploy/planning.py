@@ -1,22 +1,21 @@
 """From settings to a plan. The cheapest checks come first, so a mistake is reported at once."""
 
-import hashlib
-import os
-from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
-
-import msgspec
 
 from spectre_runtime.deploy.command import Secrets, WorkerCommand, worker_command
 from spectre_runtime.deploy.link import check_listenable, link_address, read_secret
-from spectre_runtime.deploy.models.architecture import unsupported_model
-from spectre_runtime.deploy.models.files import Model, open_model
-from spectre_runtime.deploy.models.vocabulary import check_pair, read_vocabulary
-from spectre_runtime.deploy.placement.cpu import place_on_cpu
+from spectre_runtime.deploy.models.files import Model
+from spectre_runtime.deploy.models.vocabulary import read_vocabulary
+from spectre_runtime.deploy.pair import (
+    open_supported,
+    pair_device,
+    place_models,
+    place_pair,
+    read_pair,
+    setup_key,
+)
 from spectre_runtime.deploy.placement.demand import Demand, Placement, choose_device
 from spectre_runtime.deploy.placement.footprint import footprint
-from spectre_runtime.deploy.placement.gpu import place_on_gpus
 from spectre_runtime.deploy.placement.node import Node, this_node
 from spectre_runtime.deploy.plan import Launch, Plan, WorkerPlan
 from spectre_runtime.deploy.ports import http_url, next_free_port, promised_ports, require_port
@@ -37,7 +36,7 @@ def plan_up(settings: UpSettings, node: Node | None = None) -> Launch:
     remote = _remote_drafters(settings, secrets)
     target_port, *draft_ports = _ports(settings)
     node = node or this_node()
-    _device(node, settings)  # a missing GPU is reported before the hub is asked anything
+    pair_device(node, settings)  # a missing GPU is reported before the hub is asked anything
 
     models, fingerprint = read_pair(settings)
     target, *drafters = models
@@ -51,7 +50,7 @@ def plan_up(settings: UpSettings, node: Node | None = None) -> Launch:
         seat = (name, f"ipc://{short_dir}/{name}.sock", draft_ports[number])
         local.append(_drafter(settings, model, place, short_dir, fingerprint, *seat))
 
-    key = _setup_key(node, settings, models, places)
+    key = setup_key(node, settings, models, places)
     spec = TargetSpec(
         model=target.name,
         device=places[0].device,
@@ -102,7 +101,7 @@ def plan_drafter(settings: DrafterSettings, node: Node | None = None) -> Launch:
     port = require_port(settings.host, settings.port, taken, "--port")
     check_listenable(listen, taken | {port})
 
-    model = _supported(settings.model)
+    model = open_supported(settings.model)
     fingerprint = read_vocabulary(model).fingerprint()
     node = node or this_node()
     device = choose_device(node, settings.device, bool(settings.draft_gpus))
@@ -112,8 +111,9 @@ def plan_drafter(settings: DrafterSettings, node: Node | None = None) -> Launch:
         draft_gpus=settings.draft_gpus,
         draft_cpus=settings.draft_cpus,
         mem_fraction=settings.mem_fraction_static,
+        int8_drafts=settings.int8_drafts,
     )
-    (place,) = _place(node, device, demand)
+    (place,) = place_models(node, device, demand)
     run_dir = new_run_folder()
     short_dir = short_name(run_dir)
     plan = Plan(
@@ -161,6 +161,7 @@ def _drafter(
         url=http_url(settings.host, port),
         native_every=settings.native_every,
         draft_kv_share=settings.draft_kv_share,
+        int8_drafts=settings.int8_drafts,
     )
     return WorkerPlan(
         name=name,
@@ -174,22 +175,6 @@ def _drafter(
             spec, model.folder, place, settings, port=port, extra=settings.draft_args, front=alone
         ),
     )
-
-
-def read_pair(settings: UpSettings) -> tuple[list[Model], str]:
-    """The target and its local drafters, and the fingerprint of the tokenizer that they share."""
-    models = [_supported(name) for name in (settings.target, *settings.draft)]
-    vocabulary = read_vocabulary(models[0])
-    for drafter in models[1:]:
-        check_pair(vocabulary, read_vocabulary(drafter))
-    return models, vocabulary.fingerprint()
-
-
-def _supported(name: str) -> Model:
-    model = open_model(name)
-    if model.architecture.unsupported:
-        raise unsupported_model(model.name, model.architecture.unsupported)
-    return model
 
 
 def _remote_drafters(settings: UpSettings, secrets: Secrets) -> tuple[str, ...]:
@@ -213,42 +198,3 @@ def _ports(settings: UpSettings) -> list[int]:
     while len(ports) <= len(settings.draft):
         ports += [next_free_port(settings.host, ports[-1] + 1, {*taken, *ports})]
     return ports
-
-
-def place_pair(node: Node, settings: UpSettings, models: Sequence[Model]) -> list[Placement]:
-    target, *drafters = models
-    device = _device(node, settings)
-    demand = Demand(
-        target=footprint(target, device, settings.target_args, settings.context_length),
-        drafters=tuple(footprint(model, device, settings.draft_args) for model in drafters),
-        tp=settings.tp,
-        target_gpus=settings.target_gpus,
-        draft_gpus=settings.draft_gpus,
-        target_cpus=settings.target_cpus,
-        draft_cpus=settings.draft_cpus,
-        mem_fraction=settings.mem_fraction_static,
-    )
-    return _place(node, device, demand)
-
-
-def _device(node: Node, settings: UpSettings) -> str:
-    return choose_device(node, settings.device, bool(settings.target_gpus or settings.draft_gpus))
-
-
-def _place(node: Node, device: str, demand: Demand) -> list[Placement]:
-    return place_on_gpus(node, demand) if device == "cuda" else place_on_cpu(node, demand)
-
-
-def _setup_key(
-    node: Node, settings: UpSettings, models: Sequence[Model], places: Sequence[Placement]
-) -> str:
-    """Equal for two starts whose measured costs should be equal."""
-    facts = [
-        [metadata.version(package) for package in ("spectre-cli", "sglang", "torch")],
-        [node.cpu_name, node.driver, os.environ.get("TRITON_INTERPRET")],
-        [(str(model.folder), model.architecture, model.stored_bytes) for model in models],
-        [(p.cpus, [gpu.name for gpu in p.gpus], p.tp, p.shared) for p in places],
-        [settings.target_args, settings.draft_args, settings.draft_endpoint],
-        [settings.cpu_kernel, settings.overlap, settings.max_gamma],
-    ]
-    return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]

@@ -57,6 +57,7 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     draft_cpus: Indices | None = None
     draft_args: Arguments = ()
     cpu_kernel: CpuKernel = "auto"
+    int8_drafts: bool = True
     overlap: bool | None = None  # None: on for a GPU, off for the CPU
     native_every: Count = 10
     draft_kv_share: Share = 0.5

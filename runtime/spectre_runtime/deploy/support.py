@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from spectre_runtime.errors import SpectreError, UsageError
-
-SGLANG_VERSION = "0.5.23"
+from spectre_runtime.worker_spec import SGLANG_VERSION
 
 # By feature, its flags. A trailing * stands for any ending.
 UNSUPPORTED = {

@@ -1,8 +1,8 @@
 """Small text files, as editors on any system save them."""
 
-import codecs
 from pathlib import Path
 
+from spectre_runtime.encoding import text_encoding
 from spectre_runtime.errors import UsageError
 
 
@@ -16,9 +16,8 @@ def read_text_file(path: Path, what: str, limit_bytes: int) -> str:
         raise UsageError(
             f"{path} is over {limit_bytes} bytes, the limit for {what}. Check the path."
         )
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(text_encoding(data))
     except UnicodeDecodeError:
         text = None
     if text is None or "\0" in text:

@@ -8,7 +8,8 @@ CPU_ATTENTION = "spectre_cpu"
 # Small enough that a long prompt on one side holds the other up for about a round, no more.
 _CPU_TARGET_CHUNK = 512
 _CPU_DRAFTER_CHUNK = 128
-_GPU_DRAFTER_CHUNK = 2048
+GPU_DRAFTER_CHUNK = 2048
+CPU_DRAFT_CONTEXT_CHUNK = 64  # of a prompt that is read for a target, between its rounds
 
 
 def default_arguments(spec: WorkerSpec) -> list[str]:
@@ -22,7 +23,7 @@ def default_arguments(spec: WorkerSpec) -> list[str]:
         arguments += ["--disable-cuda-graph", "--skip-server-warmup"]
         arguments += ["--chunked-prefill-size", str(chunk)]
     elif drafts:
-        arguments += ["--chunked-prefill-size", str(_GPU_DRAFTER_CHUNK)]
+        arguments += ["--chunked-prefill-size", str(GPU_DRAFTER_CHUNK)]
     if isinstance(spec, TargetSpec):
         arguments += ["--speculative-algorithm", ALGORITHM]
         arguments += ["--speculative-num-draft-tokens", str(spec.max_gamma)]

@@ -6,7 +6,9 @@ import sys
 from multiprocessing import parent_process
 from typing import NoReturn
 
-from spectre_runtime.worker_spec import FATAL_PREFIX
+from spectre_runtime.worker_spec import FATAL_PREFIX, SGLANG_VERSION
+
+REINSTALL = f"Install sglang=={SGLANG_VERSION}, unmodified."
 
 
 def fatal(cause: str) -> NoReturn:

@@ -9,7 +9,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from spectre_runtime.engine import redaction
 from spectre_runtime.engine.cpu import hooks as cpu
 from spectre_runtime.engine.drafter import hooks as drafter
-from spectre_runtime.engine.fatal import fatal
+from spectre_runtime.engine.fatal import REINSTALL, fatal
 from spectre_runtime.engine.target import hooks as target
 from spectre_runtime.worker_spec import DrafterSpec, TargetSpec, WorkerSpec
 
@@ -32,7 +32,7 @@ def install(spec: WorkerSpec) -> None:
         HookRegistry.register(f"sglang.srt.{path}", hook, HookType.AROUND)
     HookRegistry.apply_hooks()
     if failed := [path for path in hooks if f"sglang.srt.{path}" not in HookRegistry._patched]:
-        fatal(f"SGLang has no {', '.join(failed)}. Install sglang==0.5.23, unmodified.")
+        fatal(f"SGLang has no {', '.join(failed)}. {REINSTALL}")
 
 
 def missing(paths: Iterable[str]) -> list[str]:

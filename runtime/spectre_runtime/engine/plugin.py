@@ -2,7 +2,7 @@
 
 import traceback
 
-from spectre_runtime.engine.fatal import fatal
+from spectre_runtime.engine.fatal import REINSTALL, fatal
 from spectre_runtime.worker_spec import current_spec
 
 installed = False
@@ -26,5 +26,5 @@ def register_hooks() -> None:
         install(spec)
     except Exception as error:
         traceback.print_exc()
-        fatal(f"spectre cannot extend this SGLang ({error}). Install sglang==0.5.23, unmodified.")
+        fatal(f"spectre cannot extend this SGLang ({error}). {REINSTALL}")
     installed = True

@@ -75,16 +75,20 @@ def compare_answers(
     reference: Sequence[Reply],
     replies: Sequence[Reply],
     judge: TieJudge | None,
+    first: int = 0,
 ) -> Answers:
-    """Without a judge, or without token ids, texts are compared and nothing is excused."""
+    """Without a judge, or without token ids, texts are compared and nothing is excused.
+
+    Requests are numbered from `first`.
+    """
     equal, differences = 0, []
-    for request, (expected, actual) in enumerate(zip(reference, replies, strict=True)):
+    for request, (expected, actual) in enumerate(zip(reference, replies, strict=True), first):
         if not (expected.completed and actual.completed):
             continue
         if judge is None or expected.token_ids is None or actual.token_ids is None:
             difference = None if expected.text == actual.text else Difference(request=request)
         else:
-            prompt = prompts[request % len(prompts)]
+            prompt = prompts[(request - first) % len(prompts)]
             difference = _compare_ids(request, prompt, expected.token_ids, actual.token_ids, judge)
         if difference:
             differences.append(difference)

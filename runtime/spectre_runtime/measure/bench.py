@@ -1,17 +1,19 @@
 """Runs a workload under several live settings and servers, interleaved."""
 
-import itertools
 import time
 from collections.abc import Callable
+
+import msgspec
 
 from spectre_runtime.client import Client
 from spectre_runtime.errors import UsageError
 from spectre_runtime.measure.answers import TieJudge, compare_answers
 from spectre_runtime.measure.bench_plan import Baseline, BenchPlan, BenchResult
-from spectre_runtime.measure.cells import CellKey, Run, build_cells
+from spectre_runtime.measure.cells import CellKey, Run, Turn, build_cells
 from spectre_runtime.measure.endpoint import Endpoint, find_endpoint
 from spectre_runtime.measure.load import Traffic, warm_up
 from spectre_runtime.measure.progress import Progress
+from spectre_runtime.measure.schedule import schedule
 from spectre_runtime.measure.service import summarize
 from spectre_runtime.measure.variants import Variant, apply_tuning, settings_restored
 from spectre_runtime.telemetry.snapshot import Totals
@@ -39,6 +41,7 @@ class Bench:
             temperature=plan.generation.temperature,
             ignore_eos=plan.generation.ignore_eos,
             seed=plan.seed,
+            turns=plan.turns,
             prices=plan.prices,
         )
         if snapshot.state == "degraded":
@@ -47,12 +50,12 @@ class Bench:
     def run(self, on_result: Callable[[BenchResult], None] = lambda result: None) -> BenchResult:
         with settings_restored(self._client):
             warm_up(self._target)
-            schedule = self._schedule(self._native_rates())
-            for number, (repeat, contender, key) in enumerate(schedule, 1):
+            runs = schedule(self._plan, self._native_rates())
+            for number, (contender, key, turn) in enumerate(runs, 1):
                 native = f", native {key.native_qps:.3g} req/s" if key.native_qps else ""
-                label = f"[{number}/{len(schedule)}] {key.variant}, {key.load.label}{native}"
-                self._progress.begin(label, key.load.requests)
-                run = self._measure(contender, key, self._plan.seed + repeat)
+                label = f"[{number}/{len(runs)}] {key.variant}, {key.load.label}{native}"
+                self._progress.begin(label, len(turn.requests))
+                run = self._measure(contender, key, turn)
                 self._runs.append(run)
                 try:
                     self._compare_answers()
@@ -64,19 +67,6 @@ class Bench:
         self.result.complete = True
         on_result(self.result)
         return self.result
-
-    def _schedule(self, rates: list[float]) -> list[tuple[int, Variant | Baseline, CellKey]]:
-        """Rivals run back to back, and take turns to go first, so drift favours none of them."""
-        plan = self._plan
-        schedule = []
-        for repeat, load, qps in itertools.product(range(plan.repeats), plan.loads, rates):
-            rivals: list[Variant | Baseline] = [*plan.variants]
-            rivals += plan.baselines if qps == rates[0] else []
-            turn = repeat % len(rivals)
-            for rival in rivals[turn:] + rivals[:turn]:
-                key = CellKey(rival.label, load, qps if isinstance(rival, Variant) else 0.0)
-                schedule.append((repeat, rival, key))
-        return schedule
 
     def _native_rates(self) -> list[float]:
         native = self._plan.native
@@ -90,10 +80,10 @@ class Bench:
         self.result.native_capacity_qps = capacity or None
         return [rate.amount * (capacity if rate.is_share else 1) for rate in native.rates]
 
-    def _measure(self, contender: Variant | Baseline, key: CellKey, seed: int) -> Run:
+    def _measure(self, contender: Variant | Baseline, key: CellKey, turn: Turn) -> Run:
         if isinstance(contender, Baseline):
             with contender.serve(key.load) as endpoint:
-                run = Run(key, self._send(endpoint, key, seed, []), [])
+                run = Run(key, self._send(endpoint, key, turn, []), [], turn=turn)
             if not endpoint.is_known_engine:
                 self._note(
                     f"{key.variant}: its prefix cache, if it has one, could not be bypassed."
@@ -108,21 +98,22 @@ class Bench:
         for server in [self._target, *(users.drafters if users else [])]:
             if not server.flush_cache():
                 self._note(f"{server.url} was busy before a run, and its cache was not flushed.")
-        native = users.traffic(key.native_qps, seed) if users else []
+        native = users.traffic(key.native_qps, turn.seed) if users else []
         before = self._client.status().totals
-        traffic = self._send(self._target, key, seed, native)
+        traffic = self._send(self._target, key, turn, native)
         received = sum(reply.tokens for reply in traffic.replies)
         after = self._totals_reaching(before.tokens + received)
         if after.requests - before.requests > len(traffic.replies):
             self._note("The target served other clients during a run.")
         if tuning.mode not in ("off", "auto") and after.accepted == before.accepted:
             self._note(f"{key.variant}: no draft was accepted in a run. See `spectre status`.")
-        return Run(key, traffic, native, tuning, (before, after))
+        return Run(key, traffic, native, tuning, (before, after), turn=turn)
 
-    def _send(self, endpoint: Endpoint, key: CellKey, seed: int, native: list[Traffic]) -> Traffic:
-        traffic = Traffic(
-            endpoint, self._plan.dataset.prompts, self._plan.generation, key.load, seed
-        )
+    def _send(self, endpoint: Endpoint, key: CellKey, turn: Turn, native: list[Traffic]) -> Traffic:
+        everything = self._plan.dataset.prompts
+        prompts = [everything[number % len(everything)] for number in turn.requests]
+        load = msgspec.structs.replace(key.load, requests=len(prompts))
+        traffic = Traffic(endpoint, prompts, self._plan.generation, load, turn.seed)
         traffic.on_reply = lambda reply: self._progress.advance()
         traffic.run(beside=native).require_an_answer()
         return traffic
@@ -141,15 +132,17 @@ class Bench:
         """Against the first run of `off` under each load. Sampled answers differ by design."""
         if self._plan.generation.temperature > 0:
             return
-        references = {r.key.load: r for r in reversed(self._runs) if r.key.variant == self._off}
+        plain = [run for run in reversed(self._runs) if run.key.variant == self._off]
+        references = {(run.key.load, run.first_request): run for run in plain}
         for run in self._runs:
-            reference = references.get(run.key.load)
+            reference = references.get((run.key.load, run.first_request))
             if reference is not None and run is not reference and run.answers is None:
                 run.answers = compare_answers(
-                    self._plan.dataset.prompts,
+                    run.traffic.prompts,
                     reference.traffic.replies,
                     run.traffic.replies,
                     self._judge if run.settings else None,  # a baseline's ids may mean other tokens
+                    first=run.first_request,
                 )
 
     def _note(self, note: str) -> None:

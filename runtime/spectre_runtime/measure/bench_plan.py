@@ -31,6 +31,7 @@ class BenchPlan:
     loads: Sequence[Load]
     generation: Generation = field(default_factory=Generation)
     repeats: int = 1
+    turns: int = 1  # parts of a run, between which its rivals run theirs
     seed: int = 0
     baselines: Sequence[Baseline] = ()
     native: NativeUsers | None = None
@@ -43,6 +44,7 @@ class BenchResult(Result, kw_only=True):
     temperature: float
     ignore_eos: bool
     seed: int
+    turns: int = 1
     native_capacity_qps: float | None = None
     prices: Prices | None = None
     cells: list[Cell] = msgspec.field(default_factory=list)

@@ -20,6 +20,14 @@ class CellKey(NamedTuple):
     native_qps: float
 
 
+class Turn(NamedTuple):
+    """A part of one repeat."""
+
+    repeat: int
+    requests: range  # of the load's
+    seed: int
+
+
 @dataclass
 class Run:
     key: CellKey
@@ -28,6 +36,11 @@ class Run:
     settings: Tuning | None = None  # None, like `stretch`, for a baseline server
     stretch: Stretch | None = None
     answers: Answers | None = None
+    turn: Turn | None = None  # None for a whole repeat
+
+    @property
+    def first_request(self) -> int:
+        return self.turn.requests.start if self.turn else 0
 
 
 class Prices(msgspec.Struct, frozen=True):
@@ -65,10 +78,10 @@ class Cell(msgspec.Struct, kw_only=True):
 
 
 def build_cells(runs: Sequence[Run], off_label: str | None, prices: Prices | None) -> list[Cell]:
-    repeats: dict[CellKey, list[Run]] = {}
+    groups: dict[CellKey, list[Run]] = {}
     for run in runs:
-        repeats.setdefault(run.key, []).append(run)
-    cells = {key: _cell(group, prices) for key, group in repeats.items()}
+        groups.setdefault(run.key, []).append(run)
+    cells = {key: _cell(group, prices) for key, group in groups.items()}
     for key, cell in cells.items():
         unloaded_key = key._replace(native_qps=0.0)
         if key.native_qps and (unloaded := cells.get(unloaded_key)):
@@ -82,7 +95,10 @@ def build_cells(runs: Sequence[Run], off_label: str | None, prices: Prices | Non
 
 def _cell(runs: Sequence[Run], prices: Prices | None) -> Cell:
     first = runs[0]
-    speeds = [summarize(run.traffic.replies, run.traffic.seconds).tokens_per_s for run in runs]
+    repeats: dict[int, list[Run]] = {}
+    for number, run in enumerate(runs):
+        repeats.setdefault(run.turn.repeat if run.turn else number, []).append(run)
+    speeds = [_service(turns).tokens_per_s for turns in repeats.values()]
     median = statistics.median(speeds)
     seconds = sum(run.traffic.seconds for run in runs)
     native_replies = [reply for run in runs for users in run.native for reply in users.replies]
@@ -96,12 +112,17 @@ def _cell(runs: Sequence[Run], prices: Prices | None) -> Cell:
         tokens_per_s=median,
         repeats=speeds,
         spread=_ratio(max(speeds) - min(speeds), median) if len(speeds) > 1 else None,
-        service=summarize([reply for run in runs for reply in run.traffic.replies], seconds),
+        service=_service(runs),
         speculation=round_figures(stretches) if stretches else None,
         answers=_pooled([run.answers for run in runs if run.answers]),
         native=native,
         revenue=_revenue(median, native, prices) if prices and stretches else None,
     )
+
+
+def _service(runs: Sequence[Run]) -> Service:
+    replies = [reply for run in runs for reply in run.traffic.replies]
+    return summarize(replies, sum(run.traffic.seconds for run in runs))
 
 
 def _pooled(compared: Sequence[Answers]) -> Answers | None:

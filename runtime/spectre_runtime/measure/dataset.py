@@ -1,6 +1,5 @@
 """Prompts from a file: OpenAI-style JSONL, ShareGPT JSON or plain lines."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from spectre_runtime.encoding import text_encoding
 from spectre_runtime.errors import UsageError
 from spectre_runtime.measure.rows import BadRow, Prompt, prompt_from_row, user_prompt
 
@@ -54,9 +54,8 @@ def _read_text(path: Path) -> str:
         raise UsageError(f"Cannot read {path} ({error.strerror}). Check --dataset.") from None
     if too_large or len(data) > MAX_DATASET_BYTES:
         raise UsageError(f"{path} is over {MAX_DATASET_BYTES // 2**20} MiB. Use a part of it.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = data.decode(text_encoding(data))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None

@@ -1,6 +1,7 @@
 """A target's drafters: which one serves each request, and the traffic with all of them."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Protocol
 
 from spectre_runtime.control.breaker import BreakerState
@@ -31,13 +32,13 @@ class Drafters:
     def __init__(self, ends: Sequence[TargetEnd], link: Link, device: Device, tally: Tally) -> None:
         self.ends = ends
         self.link = link
-        self._device = device
+        self._overlaps = lru_cache(maxsize=len(ends))(device.overlaps)
         self._tally = tally
         self._homes: dict[int, TargetEnd] = {}
         self._breakers: list[BreakerState] = ["closed"] * len(ends)
 
     def shares_device(self, end: TargetEnd) -> bool:
-        return end.drafter is not None and self._device.overlaps(end.drafter.device)
+        return end.drafter is not None and self._overlaps(end.drafter.device)
 
     def assign(
         self, requests: Iterable[Request], tuning: Tuning, critical: bool

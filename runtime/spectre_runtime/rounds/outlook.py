@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from spectre_runtime.control.acceptance import Acceptance
 from spectre_runtime.control.costs import VerifyCosts
 from spectre_runtime.control.forecast import Conditions
-from spectre_runtime.control.planner import Plan, Planner
+from spectre_runtime.control.planner import Plan, Planner, least_promise
 from spectre_runtime.control.tuning import RoundKind, Tuning
 from spectre_runtime.protocol.request import Request
 from spectre_runtime.protocol.target_end import TargetEnd
@@ -69,12 +69,15 @@ class Outlook:
         """What the last drafts must promise for one more step to earn its time."""
         if plan.expected is None:
             return 0.0
-        conditions = self.conditions
-        forgone = plan.expected.rate * conditions.draft_step(conditions.speculating)
-        return forgone / max(conditions.agreement, 0.1)
+        return least_promise(self.conditions, plan.width, plan.expected.rate)
 
     def drafter_is_critical(self, plan: Plan) -> bool:
-        """Whether γ·T_D > T_T: drafting takes longer than the round that could hide it."""
+        """Whether γ·T_D > T_T: drafting takes longer than the round that could hide it.
+
+        On a shared device nothing hides it, and the target loses the drafter's prefill time too.
+        """
+        if any(map(self._drafters.shares_device, self._drafters.ends)):
+            return True
         draft, target = self._tally.t_draft.value, self._tally.t_target.value
         return draft is not None and target is not None and max(2, plan.width) * draft > target
 
@@ -134,8 +137,6 @@ class Outlook:
         )
 
 
-def _branch_hit_rate(usable: Sequence[TargetEnd]) -> float | None:
-    free = [end for end in usable if end.load and end.load.native_time_share < 0.5]
-    if not free:
-        return None
-    return min(end.pace.branch_hit_rate.get(_HOPED_BRANCH_HIT_RATE) for end in free)
+def _branch_hit_rate(usable: Sequence[TargetEnd]) -> float:
+    """A drafter that has no time for branches shows here as one whose branches never hit."""
+    return min(end.pace.branch_hit_rate.get(_HOPED_BRANCH_HIT_RATE) for end in usable)

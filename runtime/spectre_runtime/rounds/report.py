@@ -1,6 +1,5 @@
 """A conductor's state as a snapshot. It only reads, so it may run beside a round."""
 
-from spectre_runtime.control.formulas import critical_rollback_ratio
 from spectre_runtime.protocol.target_end import TargetEnd
 from spectre_runtime.rounds.conductor import Conductor
 from spectre_runtime.telemetry.snapshot import Drafter, NativeLoad, Snapshot, Speculation, Target
@@ -31,13 +30,8 @@ def _speculation(conductor: Conductor) -> Speculation:
     tally, tuning, plan = conductor.tally, conductor.tuning, conductor.plan
     widths = list(conductor.outlook.widths)
     gamma = plan.width if tuning.mode == "auto" and plan and plan.width > 1 else tuning.gamma
-    t_draft, t_target = tally.t_draft.milliseconds, tally.t_target.milliseconds
-    length = tally.accept_length.value
     rates = (end.pace.branch_hit_rate.value for end in conductor.drafters.ends)
     hit_rates = [rate for rate in rates if rate is not None]
-    r_star = None
-    if t_draft and t_target and length:
-        r_star = critical_rollback_ratio(gamma, length, t_draft, t_target)
     return Speculation(
         mode=tuning.mode,
         last_round=tally.recent[-1].kind if tally.recent else None,
@@ -50,11 +44,11 @@ def _speculation(conductor: Conductor) -> Speculation:
         branches=tuning.branches,
         reason=plan.reason if plan else None,
         limit=_limit(conductor),
-        t_draft_ms=t_draft,
-        t_target_ms=t_target,
-        accept_length=length,
+        t_draft_ms=tally.t_draft.milliseconds,
+        t_target_ms=tally.t_target.milliseconds,
+        accept_length=tally.accept_length.value,
         rollback_ratio=tally.rollback_ratio.value,
-        r_star=r_star,
+        r_star=tally.r_star(gamma),
         speedup=tally.plain_seconds.get(0.0) / tally.seconds.value if tally.seconds.value else None,
         acceptance_by_position=[average.value for average in tally.by_position[: widths[-1] - 1]],
         branch_hit_rate=sum(hit_rates) / len(hit_rates) if hit_rates else None,

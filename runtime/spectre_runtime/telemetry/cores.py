@@ -6,7 +6,7 @@ from itertools import groupby
 
 import psutil
 
-from spectre_runtime.telemetry.record import Process, WorkerRecord
+from spectre_runtime.telemetry.record import Process, WorkerRecord, roles_of
 from spectre_runtime.telemetry.snapshot import Device
 
 # Finding children reads every process on the machine, and a server's children seldom change.
@@ -41,7 +41,7 @@ class CoreReader:
         return Device(
             kind="cpu",
             name=name_cores(cores),
-            roles=list(dict.fromkeys(worker.role for worker in workers)),
+            roles=roles_of(workers),
             load=sum(loads) / len(loads) if loads else None,
             memory_used=resident or None,
             memory_total=psutil.virtual_memory().total,

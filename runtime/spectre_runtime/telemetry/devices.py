@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from spectre_runtime.telemetry.cores import CoreReader, name_cores
 from spectre_runtime.telemetry.gpus import GpuReader
-from spectre_runtime.telemetry.record import WorkerRecord
+from spectre_runtime.telemetry.record import WorkerRecord, roles_of
 from spectre_runtime.telemetry.snapshot import Device
 
 CACHE_S = 0.9
@@ -37,7 +37,7 @@ class DeviceSampler:
         return self._devices
 
     def _read(self, workers: Sequence[WorkerRecord]) -> None:
-        devices = [self._gpus.read(uuid, _roles(on)) for uuid, on in _by_gpu(workers).items()]
+        devices = [self._gpus.read(uuid, roles_of(on)) for uuid, on in _by_gpu(workers).items()]
         if placed := _by_cores(workers):
             self._cores.advance()
             devices += [self._cores.read(cores, on) for cores, on in placed.items()]
@@ -46,9 +46,9 @@ class DeviceSampler:
 
 def _unread(workers: Sequence[WorkerRecord]) -> list[Device]:
     return [
-        Device(kind="gpu", name=uuid, roles=_roles(on)) for uuid, on in _by_gpu(workers).items()
+        Device(kind="gpu", name=uuid, roles=roles_of(on)) for uuid, on in _by_gpu(workers).items()
     ] + [
-        Device(kind="cpu", name=name_cores(cores), roles=_roles(on))
+        Device(kind="cpu", name=name_cores(cores), roles=roles_of(on))
         for cores, on in _by_cores(workers).items()
     ]
 
@@ -67,7 +67,3 @@ def _by_cores(workers: Sequence[WorkerRecord]) -> dict[tuple[int, ...], list[Wor
         if not worker.gpus:
             placed.setdefault(tuple(sorted(worker.cpus)), []).append(worker)
     return placed
-
-
-def _roles(workers: Sequence[WorkerRecord]) -> list[str]:
-    return list(dict.fromkeys(worker.role for worker in workers))

@@ -1,6 +1,7 @@
 """What only the supervisor knows, kept in the run folder for the target and for commands."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +12,9 @@ from spectre_runtime.telemetry.snapshot import Event
 RECORD_FILE = "deployment.json"
 RECORD_VERSION = 1
 
+Phase = Literal["starting", "ready", "stopping"]
+Role = Literal["target", "drafter"]
+
 
 class Process(msgspec.Struct, frozen=True):
     pid: int
@@ -19,7 +23,7 @@ class Process(msgspec.Struct, frozen=True):
 
 class WorkerRecord(msgspec.Struct, kw_only=True):
     name: str  # target, drafter, drafter-2, ...; also names its log
-    role: Literal["target", "drafter"]
+    role: Role
     model: str
     url: str
     endpoint: str | None = None  # a drafter's ZMQ address
@@ -30,11 +34,15 @@ class WorkerRecord(msgspec.Struct, kw_only=True):
 
 class DeploymentRecord(msgspec.Struct, kw_only=True):
     version: int = RECORD_VERSION
-    phase: Literal["starting", "ready", "stopping"]
+    phase: Phase
     supervisor: Process
     setup_key: str | None = None
     workers: list[WorkerRecord] = []
     events: list[Event] = []
+
+
+def roles_of(workers: Iterable[WorkerRecord]) -> list[str]:
+    return list(dict.fromkeys(worker.role for worker in workers))
 
 
 def write_record(run_dir: Path, record: DeploymentRecord) -> None:

@@ -3,13 +3,13 @@
 Snapshots repeat their recent rounds and events. A recording keeps each of those once.
 """
 
-import codecs
 import io
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
 import msgspec
 
+from spectre_runtime.encoding import text_encoding
 from spectre_runtime.errors import SpectreError, UsageError
 from spectre_runtime.telemetry.novelty import Novelty
 from spectre_runtime.telemetry.snapshot import Snapshot
@@ -42,7 +42,6 @@ class RecordingWriter:
             ) from None
 
     def write(self, snapshot: Snapshot) -> None:
-
         header = [] if self._written else [_Header(FORMAT, VERSION)]
         data = msgspec.json.Encoder().encode_lines([*header, self._novelty.trim(snapshot)])
         if self._written + len(data) > self._max_bytes:
@@ -135,6 +134,4 @@ def _open_text(path: Path) -> io.TextIOWrapper:
         start = file.peek(2)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    # Windows PowerShell saves text as UTF-16.
-    is_utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    return io.TextIOWrapper(file, text_encoding(start), errors="replace")

@@ -27,7 +27,10 @@ def place_on_cpu(node: Node, demand: Demand) -> list[Placement]:
         target_cpus = _others(node, draft_cpus)
     overlap = bool(demand.target and demand.drafters and set(target_cpus) & set(draft_cpus))
     shared = overlap or len(demand.drafters) > 1
-    placements = [_place(model, draft_cpus, DRAFTER_KV_BYTES, shared) for model in demand.drafters]
+    placements = [
+        _place(model, draft_cpus, DRAFTER_KV_BYTES, shared, int8_copy=demand.int8_drafts)
+        for model in demand.drafters
+    ]
     if demand.target:
         tp = demand.tp or 1
         check_tp(demand.target, tp)
@@ -57,12 +60,18 @@ def _others(node: Node, taken: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _place(
-    model: Footprint, cpus: tuple[int, ...], kv_budget: int, shared: bool, tp: int = 1
+    model: Footprint,
+    cpus: tuple[int, ...],
+    kv_budget: int,
+    shared: bool,
+    tp: int = 1,
+    int8_copy: bool = False,
 ) -> Placement:
     affordable = min(kv_budget // model.kv_token, max(model.context + SPARE_TOKENS, AMPLE_TOKENS))
     tokens = model.pool_tokens or max(affordable, (model.required_tokens or 0) + SPARE_TOKENS)
     # The pool is made after the float32 weights have been packed to half their size.
     peak = PROCESS_BYTES + max(model.weights, model.weights // 2 + tokens * model.kv_token)
+    peak += model.weights // 3 if int8_copy else 0
     return Placement(
         device="cpu", cpus=cpus, tp=tp, kv_tokens=tokens, shared=shared, host_bytes=peak
     )

@@ -22,6 +22,7 @@ class Demand:
     target_cpus: tuple[int, ...] | None = None
     draft_cpus: tuple[int, ...] | None = None
     mem_fraction: float | None = None  # for the first model
+    int8_drafts: bool = False
 
     @property
     def models(self) -> tuple[Footprint, ...]:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
 from traceback import format_exc
-from typing import Literal
 
 import msgspec
 import psutil
@@ -23,7 +22,7 @@ from spectre_runtime.deploy.supervision.pulse import Pulse
 from spectre_runtime.deploy.supervision.readiness import Readiness
 from spectre_runtime.deploy.supervision.seat import Seat
 from spectre_runtime.errors import SpectreError
-from spectre_runtime.telemetry.record import DeploymentRecord, Process, write_record
+from spectre_runtime.telemetry.record import DeploymentRecord, Phase, Process, write_record
 from spectre_runtime.telemetry.snapshot import RECENT_EVENTS, Event
 
 TICK_S = 0.2
@@ -37,7 +36,7 @@ class Supervisor:
         self._log = Log(log_path(plan.folder, SUPERVISOR), (secrets.api_key, secrets.link))
         self._seats = [Seat(worker, secrets, plan.folder, self._report) for worker in plan.workers]
         self._events: deque[Event] = deque(maxlen=RECENT_EVENTS)
-        self._phase: Literal["starting", "ready", "stopping"] = "starting"
+        self._phase: Phase = "starting"
         self._stop_requests = 0
 
     def request_stop(self, *_: object) -> None:
@@ -146,7 +145,7 @@ class Supervisor:
         self._enter(self._phase)
         self._report(text)
 
-    def _enter(self, phase: Literal["starting", "ready", "stopping"]) -> None:
+    def _enter(self, phase: Phase) -> None:
         self._phase = phase
         record = DeploymentRecord(
             phase=phase,

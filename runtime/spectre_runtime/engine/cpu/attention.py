@@ -3,6 +3,7 @@
 Indices and masks are worked out once for a pass, and every layer reuses them.
 """
 
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +17,14 @@ from spectre_runtime.engine.fatal import fatal
 _DENSE_QUERIES = 4
 
 
+def _reader(slots: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Slots that lie side by side need no copy."""
+    if bool((slots.diff() == 1).all()):
+        first = int(slots[0])
+        return lambda pool: pool.narrow(0, first, len(slots))
+    return lambda pool: pool.index_select(0, slots)
+
+
 class _Dense:
     """Gathers each sequence's KV and runs torch's fused attention on it."""
 
@@ -25,9 +34,8 @@ class _Dense:
         self._sequences = []
         for row, held, count, end in zip(rows, cached, new, accumulate(new), strict=True):
             mask = torch.full((count, held + count), -torch.inf).triu_(held + 1)
-            self._sequences.append(
-                (slice(end - count, end), table[row, : held + count].long(), mask)
-            )
+            read = _reader(table[row, : held + count].long())
+            self._sequences.append((slice(end - count, end), read, mask))
 
     def __call__(
         self, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
@@ -35,13 +43,13 @@ class _Dense:
         outputs = [
             scaled_dot_product_attention(
                 q[None, span].transpose(1, 2),
-                keys.index_select(0, slots)[None].transpose(1, 2),
-                values.index_select(0, slots)[None].transpose(1, 2),
+                read(keys)[None].transpose(1, 2),
+                read(values)[None].transpose(1, 2),
                 mask.to(q.dtype),
                 scale=scale,
                 enable_gqa=True,
             )[0].transpose(0, 1)
-            for span, slots, mask in self._sequences
+            for span, read, mask in self._sequences
         ]
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1)
 
@@ -117,12 +125,18 @@ class CpuAttention(AttentionBackend):
             cached, new = lengths, verify.widths or [verify.draft_token_num] * len(lengths)
         else:
             cached, new = batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu
+        self.prepare(batch.req_pool_indices.tolist(), cached, new, batch.out_cache_loc)
+
+    def prepare(
+        self, rows: list[int], cached: list[int], new: list[int], slots: torch.Tensor
+    ) -> None:
+        """For a pass over `new` tokens after each row's `cached` ones, to be stored at `slots`."""
         narrow = sum(new) < _DENSE_QUERIES * len(new)
-        even = (max(cached) + 1) * len(cached) <= 2 * sum(lengths)  # or padding outweighs the gain
+        # Otherwise padding outweighs the gain.
+        even = (max(cached) + 1) * len(cached) <= 2 * (sum(cached) + len(cached))
         method = _InPlace if narrow and even and self._is_float32 else _Dense
-        table, rows = self.req_to_token_pool.req_to_token, batch.req_pool_indices.tolist()
-        self._attend = method(table, rows, cached, new)
-        self._slots = batch.out_cache_loc
+        self._attend = method(self.req_to_token_pool.req_to_token, rows, cached, new)
+        self._slots = slots
 
     def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layer: Any) -> torch.Tensor:
         """Store the new KV, then attend. Each input is [tokens, heads, size]."""

@@ -4,35 +4,40 @@ SGLang's layers provide for many kinds of parallelism and fusion. On a processor
 replay, that Python costs a small model more than its matrix work does.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.runtime_context import get_parallel
 from torch.linalg import vector_norm
 from torch.nn.functional import silu
 
 from spectre_runtime.engine.cpu.attention import CpuAttention
+from spectre_runtime.engine.cpu.kernels import Linear
 from spectre_runtime.engine.cpu.packing import PackedMethod
+
+Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Any], torch.Tensor]
+Multiplier = Callable[[Any], Linear]  # for one of the model's linear modules, without its bias
 
 _ARCHITECTURES = {"LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
 _PLAIN_ROTATIONS = {"RotaryEmbedding", "Llama3RotaryEmbedding"}
 
 
-def _norm(module: Any) -> Any:
+def _norm(module: Any) -> Linear:
     """RMS norm in four calls. torch's own makes seven on a processor."""
     root = len(module.weight) ** 0.5
     weight, floor = module.weight.data * root, torch.tensor(module.variance_epsilon**0.5 * root)
     return lambda x: (x * weight).div_(vector_norm(x, dim=-1, keepdim=True).hypot_(floor))
 
 
-def _linear(module: Any) -> Any:
-    multiply, bias = module.quant_method.multiply, module.bias
-    return multiply if bias is None else lambda x: multiply(x).add_(bias)
-
-
 class _Layer:
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, multiplier: Multiplier) -> None:
+        def linear(module: Any) -> Linear:
+            multiply, bias = multiplier(module), module.bias
+            return multiply if bias is None else lambda x: multiply(x).add_(bias)
+
         attention, mlp = layer.self_attn, layer.mlp
         self._radix = attention.attn
         self._size = attention.head_dim
@@ -44,12 +49,13 @@ class _Layer:
             _norm(layer.input_layernorm),
             _norm(layer.post_attention_layernorm),
         )
-        self._qkv, self._out = _linear(attention.qkv_proj), _linear(attention.o_proj)
-        self._gate_up, self._down = _linear(mlp.gate_up_proj), _linear(mlp.down_proj)
+        self._qkv, self._out = linear(attention.qkv_proj), linear(attention.o_proj)
+        self._gate_up, self._down = linear(mlp.gate_up_proj), linear(mlp.down_proj)
 
-    def __call__(
-        self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, backend: CpuAttention
+    def mix(
+        self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, attend: Attend
     ) -> torch.Tensor:
+        """The part in which tokens see each other, and their KV is stored."""
         qkv = self._qkv(self._before(hidden)).view(hidden.shape[0], -1, self._size)
         qk, v = qkv.split_with_sizes([sum(self._heads), self._heads[1]], 1)
         if self._qk_norms:
@@ -57,18 +63,49 @@ class _Layer:
             qk = torch.cat([norm(part) for norm, part in parts], 1)
         rotated = qk.roll(self._size // 2, 2).mul_(sin).addcmul_(qk, cos)
         q, k = rotated.split_with_sizes(self._heads, 1)
-        hidden = self._out(backend.attend(q, k, v, self._radix)).add_(hidden)
+        return attend(q, k, v, self._radix)
+
+    def finish(self, hidden: torch.Tensor, mixed: torch.Tensor) -> torch.Tensor:
+        hidden = self._out(mixed).add_(hidden)
         gate, up = self._gate_up(self._between(hidden)).chunk(2, 1)
         return self._down(silu(gate).mul_(up)).add_(hidden)
 
 
+class Decoder:
+    """From token ids to the hidden states that the head reads."""
+
+    def __init__(self, model: Any, multiplier: Multiplier) -> None:
+        body = model.model
+        self._embeddings = body.embed_tokens.weight.data
+        self._rotation = body.layers[0].self_attn.rotary_emb
+        self._layers = [_Layer(layer, multiplier) for layer in body.layers]
+        self._norm = _norm(body.norm)
+
+    def __call__(
+        self,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+        attend: Attend,
+        wanted: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Only the `wanted` rows, if given, go through the last layer's rest and come out."""
+        hidden = self._embeddings.index_select(0, tokens)
+        cos, sin = self._rotation.cos_sin_cache.index_select(0, positions)[:, None].chunk(2, 2)
+        cos, sin = torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
+        for layer in self._layers:
+            mixed = layer.mix(hidden, cos, sin, attend)
+            if wanted is not None and layer is self._layers[-1]:
+                hidden, mixed = hidden[wanted], mixed[wanted]
+            hidden = layer.finish(hidden, mixed)
+        return self._norm(hidden)
+
+
 def shorten_forward(model: Any) -> None:
-    if not _is_supported(model):
+    """Call once the model is packed."""
+    if not fits_decoder(model, PackedMethod):
         return
-    body = model.model
-    stock_forward = body.forward
-    layers, final_norm = [_Layer(layer) for layer in body.layers], _norm(body.norm)
-    rotation = body.layers[0].self_attn.rotary_emb
+    stock_forward = model.model.forward
+    decoder = Decoder(model, lambda module: module.quant_method.multiply)
 
     def forward(
         input_ids: torch.Tensor,
@@ -80,23 +117,30 @@ def shorten_forward(model: Any) -> None:
         backend = get_attn_backend()
         if embeds is not None or not isinstance(backend, CpuAttention):
             return stock_forward(input_ids, positions, batch, embeds, **more)
-        hidden = body.embed_tokens.weight.index_select(0, input_ids)
-        cos, sin = rotation.cos_sin_cache.index_select(0, positions)[:, None].chunk(2, 2)
-        cos, sin = torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
-        for layer in layers:
-            hidden = layer(hidden, cos, sin, backend)
-        return final_norm(hidden)
+        if not _reads_only_last_tokens(batch):
+            return decoder(input_ids, positions, backend.attend)
+        last = batch.extend_seq_lens.cumsum(0) - 1
+        hidden = decoder(input_ids, positions, backend.attend, last)
+        return hidden.new_zeros(len(input_ids), hidden.shape[1]).index_copy_(0, last, hidden)
 
-    body.forward = forward
+    model.model.forward = forward
 
 
-def _is_supported(model: Any) -> bool:
+def _reads_only_last_tokens(batch: Any) -> bool:
+    return (
+        batch.forward_mode == ForwardMode.EXTEND
+        and not (batch.return_logprob or batch.is_prefill_only)
+        and not (batch.capture_hidden_mode and batch.capture_hidden_mode.need_capture())
+    )
+
+
+def fits_decoder(model: Any, linear_method: type) -> bool:
     if type(model).__name__ not in _ARCHITECTURES or get_parallel().tp_size > 1:
         return False
     attention = model.model.layers[0].self_attn
     rotation = attention.rotary_emb
     return (
-        isinstance(attention.qkv_proj.quant_method, PackedMethod)
+        type(attention.qkv_proj.quant_method) is linear_method
         and model.model.norm.weight.dtype == torch.float32
         and type(rotation).__name__ in _PLAIN_ROTATIONS
         and rotation.is_neox_style

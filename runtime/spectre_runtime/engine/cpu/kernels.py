@@ -26,6 +26,22 @@ def pack_bf16(weight: torch.Tensor) -> Linear:
     ).float()
 
 
+def pack_int8(weight: torch.Tensor) -> Linear:
+    """Lossy: weights and activations are both rounded."""
+    steps = weight.abs().amax(1).clamp(min=1e-12).double() / 127
+    zeros = torch.zeros(len(weight), dtype=torch.int64)
+    rounded = torch.quantize_per_channel(weight, steps, zeros, 0, torch.qint8)
+    packed = torch.ops.quantized.linear_prepack(rounded, None)
+    multiply = torch.ops.quantized.linear_dynamic.default._op
+    # Seven bits for activations, since AVX2's sums of products would saturate with eight.
+    return lambda activations: multiply(activations, packed, True)
+
+
+def has_fbgemm() -> bool:
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return "fbgemm" in torch.backends.quantized.supported_engines and vectors.startswith("AVX")
+
+
 def choose_packer(wanted: CpuKernel) -> Packer | None:
     """None keeps SGLang's stock layers.
 
@@ -33,8 +49,7 @@ def choose_packer(wanted: CpuKernel) -> Packer | None:
     float32, so the width of a pass practically never flips a token.
     """
     available: dict[str, Packer | None] = {}
-    vectors = torch.backends.cpu.get_cpu_capability()
-    if "fbgemm" in torch.backends.quantized.supported_engines and vectors.startswith("AVX"):
+    if has_fbgemm():
         available["fp16"] = pack_fp16
     if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
         available["bf16"] = pack_bf16

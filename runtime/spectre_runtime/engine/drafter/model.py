@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -9,7 +10,11 @@ import torch
 from sglang.srt.runtime_context import get_exec
 
 from spectre_runtime.engine import batches
-from spectre_runtime.engine.arguments import CPU_ATTENTION
+from spectre_runtime.engine.arguments import (
+    CPU_ATTENTION,
+    CPU_DRAFT_CONTEXT_CHUNK,
+    GPU_DRAFTER_CHUNK,
+)
 from spectre_runtime.engine.device import Stopwatch, to_device
 from spectre_runtime.engine.drafter.kv import DraftKv
 from spectre_runtime.protocol.model import Feed, Guess
@@ -28,8 +33,14 @@ class SglangDraftModel(DraftKv):
         self.most_sequences = min(_MOST_SEQUENCES, self.row_cap)
         # Only a processor gains nothing from queueing steps before it reads their tokens.
         on_processor = get_exec().kernel.attention_backend == CPU_ATTENTION
+        int8 = getattr(self._runner.model, "spectre_int8", None) if on_processor else None
+        self._decode = (
+            partial(int8.decode, self._runner.attn_backend)
+            if int8
+            else partial(batches.decode, self._runner)
+        )
         self.longest_burst = 1 if on_processor else 4
-        self.prefill_chunk = 64 if on_processor else 2048
+        self.prefill_chunk = CPU_DRAFT_CONTEXT_CHUNK if on_processor else GPU_DRAFTER_CHUNK
         self.quick_prefill = 4 * self.prefill_chunk
 
     def run(self, feeds: Sequence[Feed], steps: int) -> tuple[list[list[Guess]], float]:
@@ -42,7 +53,7 @@ class SglangDraftModel(DraftKv):
             for step in range(1, steps):
                 self._protect_host_plan()
                 grown = [length + step for length in lengths]
-                logits = batches.decode(self._runner, rows, grown, best[-1].indices[:, 0])
+                logits = self._decode(rows, grown, best[-1].indices[:, 0])
                 best.append(logits.softmax(-1).topk(_RANKS))
             stopwatch.stop()
             tokens = torch.stack([top.indices for top in best], 1).tolist()
@@ -64,7 +75,7 @@ class SglangDraftModel(DraftKv):
         rows = [feed.cache.row for feed in feeds for _ in feed.tokens]
         lengths = [f.cache.length + i + 1 for f in feeds for i in range(len(f.tokens))]
         flat = to_device([token for new in tokens for token in new], self._device)
-        logits = batches.decode(self._runner, rows, lengths, flat)
+        logits = self._decode(rows, lengths, flat)
         if len(rows) == len(feeds):
             return logits
         return logits[to_device([end - 1 for end in accumulate(counts)], self._device)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import zmq
 
-from spectre_runtime.control.priority import Priority
+from spectre_runtime.control.priority import Priority, has_time_for_branches
 from spectre_runtime.engine.device import describe_device
 from spectre_runtime.engine.drafter.model import SglangDraftModel
 from spectre_runtime.engine.fatal import fatal
@@ -81,13 +81,16 @@ class DraftService:
 
     def _draft(self) -> None:
         scheduler = self._scheduler
-        native_idle = scheduler.running_batch.is_empty() and not scheduler.waiting_queue
+        may_branch = has_time_for_branches(
+            native_requests=scheduler.running_batch.batch_size() + len(scheduler.waiting_queue),
+            draft_share=self._draft_time.per_second(time.monotonic()),
+        )
         self._exchange()
         while allowed := self._priority.draft_steps_allowed():
             started = time.monotonic()
             # SGLang's watchdog looks at these two to tell a hung pass from an idle server.
             native_batch, scheduler.cur_batch_for_debug = scheduler.cur_batch_for_debug, _DRAFTING
-            steps = self._end.step(allowed, may_branch=native_idle)
+            steps = self._end.step(allowed, may_branch)
             scheduler.cur_batch_for_debug = native_batch
             self.has_work = bool(steps)
             if not steps:

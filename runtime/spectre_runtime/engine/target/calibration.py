@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_exec
 
+from spectre_runtime.control.costs import TIMED_PASS_SIZES
 from spectre_runtime.engine import batches
 from spectre_runtime.engine.device import Stopwatch, to_device
 from spectre_runtime.engine.fatal import fatal
@@ -20,8 +21,6 @@ _PREFIX = 4
 # Of the logits' spread. A wrong mask or position moves them by about the whole spread.
 _TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.2}
 _QUANTISED_TOLERANCE = 0.35  # activations are rounded too, with scales that depend on the pass
-# Dense where kernels cost in stairs, which is where a well-chosen size gains most.
-_PASS_SIZES = (1, 2, 3, 4, 6, 8, 12, 14, 18, 24, 28, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _LONGEST_TIMED_PASS_S = 1.2
 _TIMING_BUDGET_S = 0.05  # for each size: quick passes are repeated, and the best counts
 
@@ -71,7 +70,7 @@ class Trial:
     def time_passes(self, agree: Any) -> dict[int, float]:
         """Milliseconds by tokens. `agree` gives every rank the first rank's figure."""
         timings = {}
-        for size in _PASS_SIZES:
+        for size in TIMED_PASS_SIZES:
             lengths = self._split(size)
             if len(lengths) > self._runner.max_running_requests:
                 continue

@@ -1,0 +1,76 @@
+"""A target with its local drafters: whether they belong together, and where they run."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from importlib import metadata
+
+import msgspec
+
+from spectre_runtime.deploy.models.architecture import unsupported_model
+from spectre_runtime.deploy.models.files import Model, open_model
+from spectre_runtime.deploy.models.vocabulary import check_pair, read_vocabulary
+from spectre_runtime.deploy.placement.cpu import place_on_cpu
+from spectre_runtime.deploy.placement.demand import Demand, Placement, choose_device
+from spectre_runtime.deploy.placement.footprint import footprint
+from spectre_runtime.deploy.placement.gpu import place_on_gpus
+from spectre_runtime.deploy.placement.node import Node
+from spectre_runtime.deploy.settings import UpSettings
+
+
+def read_pair(settings: UpSettings) -> tuple[list[Model], str]:
+    """The target and its local drafters, and the fingerprint of the tokenizer that they share."""
+    models = [open_supported(name) for name in (settings.target, *settings.draft)]
+    vocabulary = read_vocabulary(models[0])
+    for drafter in models[1:]:
+        check_pair(vocabulary, read_vocabulary(drafter))
+    return models, vocabulary.fingerprint()
+
+
+def open_supported(name: str) -> Model:
+    model = open_model(name)
+    if model.architecture.unsupported:
+        raise unsupported_model(model.name, model.architecture.unsupported)
+    return model
+
+
+def place_pair(node: Node, settings: UpSettings, models: Sequence[Model]) -> list[Placement]:
+    target, *drafters = models
+    device = pair_device(node, settings)
+    demand = Demand(
+        target=footprint(target, device, settings.target_args, settings.context_length),
+        drafters=tuple(footprint(model, device, settings.draft_args) for model in drafters),
+        tp=settings.tp,
+        target_gpus=settings.target_gpus,
+        draft_gpus=settings.draft_gpus,
+        target_cpus=settings.target_cpus,
+        draft_cpus=settings.draft_cpus,
+        mem_fraction=settings.mem_fraction_static,
+        int8_drafts=settings.int8_drafts,
+    )
+    return place_models(node, device, demand)
+
+
+def pair_device(node: Node, settings: UpSettings) -> str:
+    return choose_device(node, settings.device, bool(settings.target_gpus or settings.draft_gpus))
+
+
+def place_models(node: Node, device: str, demand: Demand) -> list[Placement]:
+    return place_on_gpus(node, demand) if device == "cuda" else place_on_cpu(node, demand)
+
+
+def setup_key(
+    node: Node, settings: UpSettings, models: Sequence[Model], places: Sequence[Placement]
+) -> str:
+    """Equal for two starts whose measured costs should be equal."""
+    facts = [
+        [metadata.version(package) for package in ("spectre-cli", "sglang", "torch")],
+        [node.cpu_name, node.driver, os.environ.get("TRITON_INTERPRET")],
+        [(str(model.folder), model.architecture, model.stored_bytes) for model in models],
+        [(p.cpus, [gpu.name for gpu in p.gpus], p.tp, p.shared) for p in places],
+        [settings.target_args, settings.draft_args, settings.draft_endpoint],
+        [settings.cpu_kernel, settings.overlap, settings.max_gamma],
+    ]
+    if not settings.int8_drafts:  # only then, so that saved measurements keep their keys
+        facts.append(["no int8 drafts"])
+    return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
