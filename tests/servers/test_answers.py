@@ -8,7 +8,7 @@ import pytest
 
 from tests.servers.conftest import TWIN_CHUNK, TWIN_CONTEXT
 from tests.servers.harness import at_once, eventually, plain_server
-from tests.servers.reference import assert_greedy
+from tests.servers.reference import assert_greedy, logits_along
 from tests.servers.tiny_models import SMOL
 
 PROMPTS = [
@@ -152,6 +152,28 @@ def test_logprobs_have_one_entry_a_token(twin, plain, kind, streamed):
     assert twin.plainly(lambda: ask(twin)) == (names, pytest.approx(values, abs=1e-3))
     with twin.speculating(kind):
         assert ask(twin) == (names, pytest.approx(values, abs=1e-3))
+
+
+def test_a_prefill_gives_the_logprobs_of_its_prompt(twin):
+    reply = twin.complete(PROMPTS[2], 1, echo=True, logprobs=1).choices[0]
+    prompt = reply.prompt_token_ids
+    logprobs = logits_along(SMOL, prompt[:1], prompt[1:]).log_softmax(-1)
+    reference = logprobs[range(len(prompt) - 1), prompt[1:]].tolist()
+    assert reply.logprobs.token_logprobs[1:-1] == pytest.approx(reference, abs=1e-2)
+
+
+def test_drafts_use_eight_bits_and_the_drafters_own_users_do_not(twin, plain):
+    def logprobs(server):
+        return server.complete(PROMPTS[3], 12, logprobs=1).choices[0].logprobs.token_logprobs
+
+    assert "so drafts use them" in twin.command.logs("drafter")
+    before = twin.status().totals
+    with twin.speculating("ordinary", gamma=4):
+        shared, _ = at_once(logprobs, [twin.drafter, twin])
+        twin.tokens(COUNTING, 40)
+    after = twin.status().totals
+    assert shared == pytest.approx(logprobs(plain), abs=1e-3)
+    assert after.accepted - before.accepted > 0.7 * (after.drafted - before.drafted)
 
 
 def test_logprobs_end_with_the_text_at_a_stop(twin, plain):

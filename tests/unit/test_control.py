@@ -2,7 +2,7 @@ import pytest
 
 from spectre_runtime.control.breaker import Breaker
 from spectre_runtime.control.compression import SHORT_PROMPT, hidden_span
-from spectre_runtime.control.priority import Priority
+from spectre_runtime.control.priority import Priority, has_time_for_branches
 from spectre_runtime.control.tuning import Tuning
 from spectre_runtime.errors import UsageError
 
@@ -34,6 +34,14 @@ def test_native_work_gets_a_turn_after_k_draft_steps():
     assert priority.draft_steps_allowed() == 0
     priority.native_had_its_turn()
     assert priority.draft_steps_allowed() == 10
+
+
+@pytest.mark.parametrize(
+    ("native_requests", "draft_share", "allowed"),
+    [(0, 1.0, True), (2, 0.4, True), (2, 0.7, False), (5, 0.1, False)],
+)
+def test_branches_give_way_to_native_traffic(native_requests, draft_share, allowed):
+    assert has_time_for_branches(native_requests, draft_share) == allowed
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.simulation.hardware import TARGETS, cpu_pair, gpu_pair
 from spectre_runtime.control.forecast import Conditions, forecast
 from spectre_runtime.control.formulas import critical_rollback_ratio, prefers_parallel
-from spectre_runtime.control.planner import Planner, drafts_to_verify
+from spectre_runtime.control.planner import Planner, drafts_to_verify, least_promise
 from spectre_runtime.control.tuning import Tuning
 
 
@@ -43,12 +43,37 @@ def test_a_parallel_round_lasts_as_long_as_its_slower_side():
         ({"link": 0.15}, "parallel", "waiting costs more than it gains"),
         ({"agreement": 0.01}, "plain", "drafter rarely agrees"),
         ({"draft_step": lambda _: 1.0}, "plain", "drafter is the bottleneck"),
+        ({"shared_device": True, "reading": 0.3}, "plain", "drafter is the bottleneck"),
         ({"verify": lambda tokens: 0.1 * tokens}, "plain", "batch too large to speculate"),
     ],
 )
 def test_each_plan_gives_its_reason(changes, kind, reason):
     plan = Planner([1, 2, 4, 8]).plan(conditions(**changes), None)
     assert (plan.kind, plan.reason) == (kind, reason)
+
+
+def test_one_request_may_draft_deeper_than_its_forecast_and_a_batch_may_not():
+    def widths(batch):
+        shared = conditions(batch=batch, speculating=batch, agreement=0.6, shared_device=True)
+        plan = Planner(range(1, 9)).plan(shared, None)
+        return plan.width, plan.expected.width
+
+    alone, forecast_alone = widths(1)
+    together, forecast_together = widths(4)
+    assert alone > forecast_alone == forecast_together == together > 1
+
+
+def test_a_draft_must_promise_more_where_it_widens_the_pass():
+    free, costly = conditions(), conditions(verify=lambda tokens: 0.3 + 0.02 * tokens)
+    assert least_promise(costly, 4, rate=8) == pytest.approx(2 * least_promise(free, 4, rate=8))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_auto_compresses_a_long_prompt_when_the_drafter_takes_the_targets_time(shared):
+    target = cpu_pair(Tuning(mode="serial"), shared=shared)
+    request = target.admit(4000, 10)
+    target.round()
+    assert len(request.hidden) == (3600 if shared else 0)
 
 
 def test_a_ragged_pass_takes_the_surest_drafts_that_fit_its_stair():

@@ -148,6 +148,17 @@ def test_a_long_prompt_is_read_while_the_target_goes_on():
     assert target.totals.seconds.wait < target.totals.seconds.draft_prefill
 
 
+def test_on_a_shared_device_a_long_prompt_is_read_only_while_the_target_waits():
+    model = MadeUpDrafter(0.8, lambda tokens, _: 0.002 + 1e-5 * tokens)
+    network = Network([Drafter(model, shared=True)], 1e-4)
+    target = Target(network, lambda *_: 0.03, Tuning(mode="serial", compression="off"))
+    target.admit(40_000, 60)
+    drain(target)
+    assert target.totals.missed_replies == 0
+    assert target.totals.accepted > 0
+    assert target.totals.seconds.wait >= model.busy > 0.4
+
+
 def test_a_vanished_targets_state_expires():
     target = pair()
     target.admit(10, 1000)

@@ -1,6 +1,7 @@
 import tracemalloc
 from random import Random
 
+import msgspec
 import pytest
 
 from spectre_runtime.protocol import wire
@@ -43,6 +44,13 @@ def test_messages_survive_the_wire():
 
 def test_version_one_keeps_its_bytes():
     assert wire.encode(Release([1, 2])).hex() == "014bb339c09203920102"
+
+
+def test_an_order_may_have_fewer_or_more_fields_than_this_release_knows():
+    first_five = [True, 4, 0, 0.0, [1.0] * 10]
+    for fields in (first_five, [*first_five, False, "from a later release"]):
+        frame = wire.frame(msgspec.msgpack.encode([2, 7, [], fields]))
+        assert wire.decode_for_drafter(frame) == Sync(7, [], Order(wait=True, ahead=4))
 
 
 @pytest.mark.parametrize(

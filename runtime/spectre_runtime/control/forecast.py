@@ -21,6 +21,8 @@ class Conditions:
     # Pass sizes worth aiming at when each request may have its own width. Empty: one width for all.
     pass_sizes: Sequence[int] = ()
     doubt: float = 1.0  # see Acceptance
+    # On a shared device, seconds of draft prefill for each token that speculation will commit.
+    reading: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,9 @@ def single_round(
 
     def outcome(accepted: float, verified: float) -> Forecast:
         verify = conditions.verify(verified)
-        return Forecast(kind, width, batch + accepted, verify, wait + max(0.0, ahead - verify))
+        tokens = batch + accepted
+        idle = wait + max(0.0, ahead - verify) + tokens * conditions.reading
+        return Forecast(kind, width, tokens, verify, idle)
 
     accepted = with_drafts * (expected_accept_length(conditions.agreement, width) - 1)
     if not conditions.pass_sizes:

@@ -90,7 +90,7 @@ class Planner:
         every = max(2, ceil(step / (_PROBE_BUDGET * expected.verify)))
         if self._best(hopeful, None).kind != "plain":
             return Plan("plain", 1, "drafter rarely agrees", probe_every=every, expected=expected)
-        instant = replace(hopeful, draft_step=lambda _: 0.0, link=0.0)
+        instant = replace(hopeful, draft_step=lambda _: 0.0, link=0.0, reading=0.0)
         if self._best(instant, None).kind != "plain":
             # Its timings, too, are only renewed by asking it for something.
             return Plan(

@@ -172,8 +172,7 @@ class DrafterEnd:
         prefilled = sum(len(feed.tokens) for feed in feeds if len(feed.tokens) > CATCH_UP)
         for peer in {task[0] for task in tasks}:
             if prefilled:
-                peer.work.prefill_tokens += prefilled
-                peer.work.prefill_seconds += seconds
+                peer.timed_prefill(prefilled, seconds)
             else:
                 for _ in range(steps):
                     peer.timed_step(len(tasks), seconds / steps)
@@ -192,8 +191,7 @@ class DrafterEnd:
             return True
         if tokens:
             _, seconds = self._model.run([Feed(line.cache, tokens)], 1)
-            peer.work.prefill_tokens += len(tokens)
-            peer.work.prefill_seconds += seconds
+            peer.timed_prefill(len(tokens), seconds, in_background=True)
         if line.backlog <= CATCH_UP:
             peer.caught_up(stream)
         return True

@@ -60,6 +60,7 @@ class Order(Struct, array_like=True, frozen=True):
     odds: Annotated[
         tuple[Share, ...], Meta(min_length=CONFIDENCE_LEVELS, max_length=CONFIDENCE_LEVELS)
     ] = (1.0,) * CONFIDENCE_LEVELS
+    takes_turns: bool = False  # on one device: read even long prompts only while the target waits
 
 
 class Sync(Struct, array_like=True, tag=2):

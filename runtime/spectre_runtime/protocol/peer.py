@@ -32,6 +32,7 @@ class Peer:
         self._order = Order()
         self._reported = Stage.DONE
         self._branched = True
+        self._prefill_left = 0  # tokens that the target will still wait for in this round
         self._unknown: list[int] = []
         self._refused: list[int] = []
         self._recently_refused: deque[int] = deque(maxlen=MAX_REQUESTS)
@@ -72,6 +73,7 @@ class Peer:
             elif main.backlog > CATCH_UP:
                 stream.in_background = main.backlog > quick_prefill
                 quick_prefill -= 0 if stream.in_background else main.backlog
+        self._prefill_left = quick_prefill
 
     def drop(self, request: int) -> None:
         if stream := self.streams.pop(request, None):
@@ -101,11 +103,19 @@ class Peer:
         ]
 
     def background(self) -> tuple[int, Stream] | None:
+        """A long prompt that may be read now."""
+        if self._order.takes_turns and not (self.is_waiting and self._prefill_left > 0):
+            return None
         return next(((n, s) for n, s in self.streams.items() if s.in_background), None)
 
     def caught_up(self, stream: Stream) -> None:
         stream.in_background = False
         self._reported = min(self._reported, Stage.READY)
+
+    def timed_prefill(self, tokens: int, seconds: float, in_background: bool = False) -> None:
+        self.work.prefill_tokens += tokens
+        self.work.prefill_seconds += seconds
+        self._prefill_left -= tokens if in_background else 0
 
     def timed_step(self, sequences: int, seconds: float) -> None:
         if len(self.work.steps) < MAX_TIMINGS:
@@ -166,6 +176,8 @@ class Peer:
             for stream in unready:
                 stream.verify = len(stream.main.guesses)
                 stream.main.goal = stream.verify + self._order.ahead
+        if self._order.takes_turns and self.background():
+            return Stage.WORKING
         unfinished = any(
             len(line.guesses) < line.goal
             for stream in self.streams.values()

@@ -52,10 +52,10 @@ class Conductor:
         plan = self.outlook.plan(tuning, requests, batch, context, speculating=batch)
         if plan.kind == "plain":
             return
-        order = self._order(plan, wait=False, branches=False)
         for end, group in self._assign(requests, tuning, plan).items():
             # On one device the two prefills would only slow each other.
             if not self.drafters.shares_device(end):
+                order = self._order(end, plan, wait=False, branches=False)
                 end.sync([(request, 0) for request in group], order, self.drafters.link.now())
         self.drafters.flush()
 
@@ -159,10 +159,10 @@ class Conductor:
     def _send(
         self, groups: Groups, verify: Callable[[Request], int], plan: Plan, wait: bool
     ) -> None:
-        order = self._order(plan, wait, branches=True)
         for end, group in groups.items():
             if end.usable and (wait or not end.busy):
                 kept = [(r, verify(r)) for r in group if r.id in end.requests]
+                order = self._order(end, plan, wait, branches=True)
                 end.sync(kept, order, self.drafters.link.now())
         self.drafters.flush()
 
@@ -171,18 +171,20 @@ class Conductor:
         groups = self._assign(requests, tuning, plan)
         for end, group in groups.items():
             if not end.busy:
-                order = Order(wait=self.drafters.shares_device(end))
+                shared = self.drafters.shares_device(end)
+                order = Order(wait=shared, takes_turns=shared)
                 end.sync([(request, 2) for request in group], order, self.drafters.link.now())
         self.drafters.flush()
         self.drafters.wait(filter(self.drafters.shares_device, groups), Stage.READY)
 
-    def _order(self, plan: Plan, wait: bool, branches: bool) -> Order:
+    def _order(self, end: TargetEnd, plan: Plan, wait: bool, branches: bool) -> Order:
         return Order(
             wait=wait,
             ahead=0 if plan.kind == "serial" else plan.width,
             branches=plan.branches if branches else 0,
             floor=self.outlook.floor(plan) if wait else 0.0,
             odds=tuple(self.outlook.acceptance.odds),
+            takes_turns=plan.kind == "serial" and self.drafters.shares_device(end),
         )
 
 

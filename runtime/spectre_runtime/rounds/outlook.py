@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from spectre_runtime.control.acceptance import Acceptance
+from spectre_runtime.control.compression import SHORT_PROMPT
 from spectre_runtime.control.costs import VerifyCosts
 from spectre_runtime.control.forecast import Conditions
 from spectre_runtime.control.planner import Plan, Planner, least_promise
@@ -16,6 +17,7 @@ from spectre_runtime.telemetry.measurements import Costs
 _REPLAN_ROUNDS = 4
 _SURPRISE = 1.5  # a round this much slower than foreseen ends its plan at once
 _HOPED_BRANCH_HIT_RATE = 0.4
+_USUAL_ANSWER = 256  # tokens; most end long before their limit
 
 
 class Outlook:
@@ -124,6 +126,7 @@ class Outlook:
     ) -> Conditions:
         agreement_of = self.acceptance.agreement_of
         slowest = max(usable, key=lambda end: end.pace.costs.step(1)).pace
+        shared = any(map(self._drafters.shares_device, usable))
         return Conditions(
             batch=batch,
             speculating=speculating,
@@ -131,10 +134,18 @@ class Outlook:
             verify=self._costs.at(batch, context),
             draft_step=lambda sequences: slowest.costs.step(-(-sequences // len(usable))),
             link=max(end.pace.link.get(0.0) for end in usable),
-            shared_device=any(map(self._drafters.shares_device, usable)),
+            shared_device=shared,
             pass_sizes=self._costs.curve.sizes if self._ragged else (),
             doubt=self.acceptance.doubt,
+            reading=slowest.prefill.get(0.0) * _read_per_answered(requests) if shared else 0.0,
         )
+
+
+def _read_per_answered(requests: Sequence[Request]) -> float:
+    """Prompt tokens that a drafter reads, after compression, for each token of the answers."""
+    read = sum(min(request.prompt, SHORT_PROMPT) for request in requests)
+    answered = sum(min(request.limit - request.prompt, _USUAL_ANSWER) for request in requests)
+    return read / max(1, answered)
 
 
 def _branch_hit_rate(usable: Sequence[TargetEnd]) -> float:

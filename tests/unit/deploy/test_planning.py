@@ -138,6 +138,13 @@ def test_costs_are_reused_only_for_the_same_setup(plan, model):
         assert spec(plan(NODE, *models, **change).front).costs is None
 
 
+def test_drafts_can_keep_the_loaded_weights_and_are_then_measured_apart(plan, model):
+    models = (model(QWEN3_32B), [model(QWEN3_06B)])
+    usual, exact = plan(NODE, *models), plan(NODE, *models, int8_drafts=False)
+    assert [spec(made.workers[1]).int8_drafts for made in (usual, exact)] == [True, False]
+    assert usual.setup_key != exact.setup_key
+
+
 def test_secrets_and_injected_variables(plan, monkeypatch):
     monkeypatch.setenv("SPECTRE_LINK_SECRET", SECRET)
     monkeypatch.setenv("SGLANG_PORT", "tcp://127.0.0.1:80")
