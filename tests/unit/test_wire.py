@@ -91,13 +91,13 @@ def test_a_hundred_thousand_fuzzed_frames_decode_or_are_refused():
             (wire.decode_for_target, TO_TARGET),
         )
     ]
+    frames = [(decode, mutated(random, bodies)) for decode, bodies in ends * 50_000]
     refused = 0
     tracemalloc.start()
     try:
-        for number in range(100_000):
-            decode, bodies = ends[number % 2]
+        for decode, frame in frames:
             try:
-                decode(mutated(random, bodies))
+                decode(frame)
             except wire.BadFrameError:
                 refused += 1
         _, peak = tracemalloc.get_traced_memory()

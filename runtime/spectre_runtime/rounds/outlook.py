@@ -1,6 +1,7 @@
 """What the target knows of costs and acceptance, and the plan that follows for each mode."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from spectre_runtime.control.acceptance import Acceptance
 from spectre_runtime.control.compression import SHORT_PROMPT
@@ -131,8 +132,8 @@ class Outlook:
             batch=batch,
             speculating=speculating,
             agreement=sum(agreement_of(request.record) for request in requests) / len(requests),
-            verify=self._costs.at(batch, context),
-            draft_step=lambda sequences: slowest.costs.step(-(-sequences // len(usable))),
+            verify=cache(self._costs.at(batch, context)),
+            draft_step=cache(lambda sequences: slowest.costs.step(-(-sequences // len(usable)))),
             link=max(end.pace.link.get(0.0) for end in usable),
             shared_device=shared,
             pass_sizes=self._costs.curve.sizes if self._ragged else (),
