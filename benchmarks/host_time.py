@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.servers.harness import ONE_CORE_EACH, Deployment, deployment, eventually
 from tests.servers.reference import random_prompts
-from tests.servers.tiny_models import tiny_model
+from tests.servers.tiny_models import SHORT_VOCABULARY, tiny_model
 
 ROUNDS = 30
 CASES = [(32, 16), (64, 16), (128, 16), (128, 1000)]  # batch and prompt length
@@ -25,7 +25,7 @@ def milliseconds_a_round(pair: Deployment, batch: int, length: int) -> tuple[flo
         return eventually(reached, "a full batch is running", timeout_s=400, every_s=0.5)
 
     start = sum(pair.status().totals.rounds.values())
-    prompts = random_prompts(batch, length)
+    prompts = random_prompts(batch, length, below=SHORT_VOCABULARY)
     with pair.complete(prompts, 900, {"ignore_eos": True}, stream=True):
         first, last = after(15), after(15 + ROUNDS)
     pair.await_empty_kv()
@@ -36,19 +36,11 @@ def milliseconds_a_round(pair: Deployment, batch: int, length: int) -> tuple[flo
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        target = tiny_model(Path(folder, "target"))
-        drafter = tiny_model(Path(folder, "drafter"), noise=0.03)
+        target = tiny_model(Path(folder, "target"), vocabulary=SHORT_VOCABULARY)
+        drafter = tiny_model(Path(folder, "drafter"), noise=0.03, vocabulary=SHORT_VOCABULARY)
         pool = "--max-total-tokens 600000"
-        flags = [
-            "--target",
-            target,
-            "--draft",
-            drafter,
-            "--target-args",
-            pool,
-            "--draft-args",
-            pool,
-        ]
+        flags = ["--target", target, "--draft", drafter]
+        flags += ["--target-args", pool, "--draft-args", pool]
         with deployment(*flags, *ONE_CORE_EACH, "--compression", "off") as pair:
             print(
                 "| Mode | Batch | Prompt | spectre, ms | SGLang's scheduler, ms |\n"

@@ -30,6 +30,6 @@ def assert_greedy(name, prompt, answer):
     assert float(shortfall.max()) <= NEAR_TIE, shortfall
 
 
-def random_prompts(count, length=12, seed=0):
+def random_prompts(count, length=12, seed=0, below=49000):
     random = Random(seed)
-    return [[random.randrange(100, 49000) for _ in range(length + n % 7)] for n in range(count)]
+    return [[random.randrange(100, below) for _ in range(length + n % 7)] for n in range(count)]

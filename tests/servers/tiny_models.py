@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 49152
+SHORT_VOCABULARY = 1024  # for long runs, in which work on logits would take most of the time
 HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, INNER, LAYERS = 64, 4, 2, 32, 128, 2
 ARCHITECTURES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 
@@ -20,6 +21,7 @@ def tiny_model(
     """The same seed gives the same weights. `noise` makes a drafter that errs now and then.
 
     `idle_layers` add nothing but time, which makes a target slow enough to be worth drafting for.
+    A `vocabulary` above the tokenizer's is padding. One below it cuts the tokenizer short.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -54,7 +56,18 @@ def tiny_model(
     source = snapshot_download(SMOL, allow_patterns=["tokenizer*.json"])
     for file in Path(source).glob("tokenizer*.json"):
         shutil.copyfile(file, folder / file.name)
+    if vocabulary < VOCABULARY:
+        _cut_tokenizer(folder / "tokenizer.json", vocabulary)
     return folder
+
+
+def _cut_tokenizer(path, vocabulary):
+    """Each merge makes the next id, so the last ids go with the last merges."""
+    tokenizer = json.loads(path.read_text())
+    bpe = tokenizer["model"]
+    bpe["vocab"] = {token: i for token, i in bpe["vocab"].items() if i < vocabulary}
+    bpe["merges"] = bpe["merges"][: vocabulary - VOCABULARY]
+    path.write_text(json.dumps(tokenizer))
 
 
 def _weights(family, head_size, seed, noise, vocabulary):
@@ -65,7 +78,7 @@ def _weights(family, head_size, seed, noise, vocabulary):
         return values * (scale or shape[-1] ** -0.5)
 
     def padded(table):
-        return numpy.pad(table, ((0, vocabulary - VOCABULARY), (0, 0)))
+        return numpy.pad(table[:vocabulary], ((0, max(0, vocabulary - VOCABULARY)), (0, 0)))
 
     weights = {
         "model.embed_tokens.weight": padded(random(VOCABULARY, HIDDEN, scale=1.0)),
