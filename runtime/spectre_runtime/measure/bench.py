@@ -13,9 +13,9 @@ from spectre_runtime.measure.cells import CellKey, Run, Turn, build_cells
 from spectre_runtime.measure.endpoint import Endpoint, find_endpoint
 from spectre_runtime.measure.load import Traffic, warm_up
 from spectre_runtime.measure.progress import Progress
-from spectre_runtime.measure.schedule import schedule
+from spectre_runtime.measure.schedule import Contender, schedule
 from spectre_runtime.measure.service import summarize
-from spectre_runtime.measure.variants import Variant, apply_tuning, settings_restored
+from spectre_runtime.measure.variants import apply_tuning, settings_restored
 from spectre_runtime.telemetry.snapshot import Totals
 
 SETTLE_S = 3.0
@@ -80,7 +80,7 @@ class Bench:
         self.result.native_capacity_qps = capacity or None
         return [rate.amount * (capacity if rate.is_share else 1) for rate in native.rates]
 
-    def _measure(self, contender: Variant | Baseline, key: CellKey, turn: Turn) -> Run:
+    def _measure(self, contender: Contender, key: CellKey, turn: Turn) -> Run:
         if isinstance(contender, Baseline):
             with contender.serve(key.load) as endpoint:
                 run = Run(key, self._send(endpoint, key, turn, []), [], turn=turn)

@@ -100,9 +100,9 @@ def _cell(runs: Sequence[Run], prices: Prices | None) -> Cell:
         repeats.setdefault(run.turn.repeat if run.turn else number, []).append(run)
     speeds = [_service(turns).tokens_per_s for turns in repeats.values()]
     median = statistics.median(speeds)
-    seconds = sum(run.traffic.seconds for run in runs)
+    service = _service(runs)
     native_replies = [reply for run in runs for users in run.native for reply in users.replies]
-    native = summarize(native_replies, seconds) if first.native else None
+    native = summarize(native_replies, service.seconds) if first.native else None
     stretches = [run.stretch for run in runs if run.stretch]
     return Cell(
         variant=first.key.variant,
@@ -112,7 +112,7 @@ def _cell(runs: Sequence[Run], prices: Prices | None) -> Cell:
         tokens_per_s=median,
         repeats=speeds,
         spread=_ratio(max(speeds) - min(speeds), median) if len(speeds) > 1 else None,
-        service=_service(runs),
+        service=service,
         speculation=round_figures(stretches) if stretches else None,
         answers=_pooled([run.answers for run in runs if run.answers]),
         native=native,

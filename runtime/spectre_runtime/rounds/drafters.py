@@ -40,6 +40,10 @@ class Drafters:
     def shares_device(self, end: TargetEnd) -> bool:
         return end.drafter is not None and self._overlaps(end.drafter.device)
 
+    @property
+    def any_shares_device(self) -> bool:
+        return any(map(self.shares_device, self.ends))
+
     def assign(
         self, requests: Iterable[Request], tuning: Tuning, critical: bool
     ) -> dict[TargetEnd, list[Request]]:

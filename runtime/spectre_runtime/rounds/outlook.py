@@ -79,7 +79,7 @@ class Outlook:
 
         On a shared device nothing hides it, and the target loses the drafter's prefill time too.
         """
-        if any(map(self._drafters.shares_device, self._drafters.ends)):
+        if self._drafters.any_shares_device:
             return True
         draft, target = self._tally.t_draft.value, self._tally.t_target.value
         return draft is not None and target is not None and max(2, plan.width) * draft > target
@@ -98,9 +98,8 @@ class Outlook:
         verified = batch + sum(drafted) if self._ragged else batch * width
         if seconds > _SURPRISE * self._costs.at(batch, context)(verified):
             self._planned = None
-        drafters = self._drafters
         # On a shared device, drafting ahead slows the pass. The planner never asks for that.
-        if kind in ("plain", "serial") or not any(map(drafters.shares_device, drafters.ends)):
+        if kind in ("plain", "serial") or not self._drafters.any_shares_device:
             self._costs.observe(batch, context, verified, seconds)
         self.acceptance.end_round()
         plain = self._costs.at(batch, context)(batch) if width > 1 else seconds
