@@ -100,6 +100,7 @@ def worker_command(
 def _cpu_variables(place: Placement, port: int) -> dict[str, str]:
     each = len(place.cpus) // place.tp
     variables = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(each)}
+    variables["OMP_THREAD_LIMIT"] = str(each)  # lets wide passes work in strips that fit the cache
     variables |= {name: value for name, value in _CPU_TUNING.items() if name not in os.environ}
     if place.tp > 1:
         ranks = (commas(place.cpus[rank * each :][:each]) for rank in range(place.tp))

@@ -1,6 +1,9 @@
 """Attention on processors: prefill, decode and verification, with any width for each request.
 
 Indices and masks are worked out once for a pass, and every layer reuses them.
+
+Nothing else reads the KV pool, so each of its buffers is used as [heads, slots, size], not as
+SGLang's [slots, heads, size]. One head's keys then lie side by side, and stream from memory.
 """
 
 from collections.abc import Callable
@@ -14,15 +17,20 @@ from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 from spectre_runtime.engine.fatal import fatal
 
 # From this many queries a sequence, copying its KV into one block beats reading it in place.
-_DENSE_QUERIES = 4
+_DENSE_QUERIES = 7
+
+
+def _by_head(buffer: torch.Tensor) -> torch.Tensor:
+    slots, heads, size = buffer.shape
+    return buffer.view(heads, slots, size)
 
 
 def _reader(slots: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
     """Slots that lie side by side need no copy."""
     if bool((slots.diff() == 1).all()):
         first = int(slots[0])
-        return lambda pool: pool.narrow(0, first, len(slots))
-    return lambda pool: pool.index_select(0, slots)
+        return lambda pool: pool.narrow(1, first, len(slots))
+    return lambda pool: pool.index_select(1, slots)
 
 
 class _Dense:
@@ -43,8 +51,8 @@ class _Dense:
         outputs = [
             scaled_dot_product_attention(
                 q[None, span].transpose(1, 2),
-                read(keys)[None].transpose(1, 2),
-                read(values)[None].transpose(1, 2),
+                read(keys)[None],
+                read(values)[None],
                 mask.to(q.dtype),
                 scale=scale,
                 enable_gqa=True,
@@ -67,30 +75,30 @@ class _InPlace:
         unseen = torch.arange(slots.shape[1]) >= seen[:, None]
         self._slots = torch.where(unseen, slots[:, :1], slots)
         self._mask = torch.zeros(slots.shape).masked_fill_(unseen, -torch.inf)
-        self._layouts: dict[tuple[int, int], tuple[torch.Tensor, ...]] = {}
+        self._layouts: dict[tuple[int, ...], tuple[torch.Tensor, ...]] = {}
 
     def __call__(
         self, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
     ) -> torch.Tensor:
         tokens, heads, size = q.shape
-        shape = (heads, keys.shape[1])
+        shape = (heads, *keys.shape[:2])
         if shape not in self._layouts:
-            self._layouts[shape] = self._layout(heads, keys.shape[1], keys.shape[0])
+            self._layouts[shape] = self._layout(*shape)
         pattern, columns, offsets = self._layouts[shape]
         scores = torch.sparse.sampled_addmm(
-            pattern, q.reshape(-1, size), keys.view(-1, size).t(), alpha=scale
+            pattern, q.transpose(0, 1).reshape(-1, size), keys.view(-1, size).t(), alpha=scale
         )
         weights = scores.values().view(tokens * heads, -1).softmax(-1).view(-1)
         table = values.view(-1, values.shape[2])
         mixed = embedding_bag(columns, table, offsets, mode="sum", per_sample_weights=weights)
-        return mixed.view(tokens, -1)
+        return mixed.view(heads, tokens, -1).transpose(0, 1).reshape(tokens, -1)
 
     def _layout(self, heads: int, kv_heads: int, capacity: int) -> tuple[torch.Tensor, ...]:
         tokens, longest = self._slots.shape
         kv_head = torch.arange(heads) // (heads // kv_heads)
-        columns = (self._slots[:, None] * kv_heads + kv_head[:, None]).view(-1)
+        columns = (kv_head[:, None, None] * capacity + self._slots).view(-1)
         starts = torch.arange(tokens * heads + 1) * longest
-        mask = self._mask[:, None].expand(-1, heads, -1).reshape(-1)
+        mask = self._mask.view(-1).repeat(heads)
         size = (tokens * heads, capacity * kv_heads)
         pattern = torch.sparse_csr_tensor(starts, columns, mask, size, check_invariants=False)
         return pattern, columns, starts[:-1]
@@ -141,10 +149,11 @@ class CpuAttention(AttentionBackend):
     def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layer: Any) -> torch.Tensor:
         """Store the new KV, then attend. Each input is [tokens, heads, size]."""
         if layer.layer_id not in self._buffers:
-            self._buffers[layer.layer_id] = self.token_to_kv_pool.get_kv_buffer(layer.layer_id)
+            keys, values = self.token_to_kv_pool.get_kv_buffer(layer.layer_id)
+            self._buffers[layer.layer_id] = _by_head(keys), _by_head(values)
         keys, values = self._buffers[layer.layer_id]
-        keys.index_copy_(0, self._slots, k)
-        values.index_copy_(0, self._slots, v)
+        keys.index_copy_(1, self._slots, k.transpose(0, 1))
+        values.index_copy_(1, self._slots, v.transpose(0, 1))
         return self._attend(q, keys, values, layer.scaling)
 
     def forward_extend(

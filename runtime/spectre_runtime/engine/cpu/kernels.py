@@ -1,6 +1,9 @@
 """Linear layers on torch's packed kernels. Each takes and gives float32 activations."""
 
+import ctypes
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -10,12 +13,47 @@ from spectre_runtime.worker_spec import CpuKernel
 Linear = Callable[[torch.Tensor], torch.Tensor]
 Packer = Callable[[torch.Tensor], Linear]
 
+# FBGEMM reads the weights once for each group of this many tokens.
+_GROUP_TOKENS = 14 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 6
+_STRIP_OUTPUTS = 1024  # a strip's block of weights is then 1 MiB
+_OPENMP = ctypes.CDLL(None)
+
+
+def _direct(operator: Any) -> Callable[..., torch.Tensor]:
+    """torch's usual call looks for overrides on packed weights, at a fifth of a draft step."""
+    return partial(torch._C._dispatch_call_boxed, operator.default._handle)
+
 
 def pack_fp16(weight: torch.Tensor) -> Linear:
     packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
-    # The bound kernel itself: its Python wrapper searches every call's arguments for fakes.
-    multiply = torch.ops.quantized.linear_dynamic_fp16.default._op
-    return lambda activations: multiply(activations, packed)
+    multiply = _direct(torch.ops.quantized.linear_dynamic_fp16)
+    return _in_strips(lambda activations: multiply(activations, packed), len(weight))
+
+
+def _in_strips(multiply: Linear, outputs: int) -> Linear:
+    """Makes every group of tokens after the first find the weights in the cache.
+
+    torch cuts a product into one strip of outputs for each thread that OpenMP is asked for. Under
+    OMP_THREAD_LIMIT no more threads start, so asking for more only makes the strips narrower.
+    """
+    if not hasattr(_OPENMP, "omp_get_thread_limit"):
+        return multiply
+    limit = _OPENMP.omp_get_thread_limit()
+    strips = outputs // (_STRIP_OUTPUTS * limit) * limit
+    if strips <= limit:
+        return multiply
+
+    def multiply_in_strips(activations: torch.Tensor) -> torch.Tensor:
+        if len(activations) <= _GROUP_TOKENS:
+            return multiply(activations)
+        threads = torch.get_num_threads()
+        _OPENMP.omp_set_num_threads(strips)
+        try:
+            return multiply(activations)
+        finally:
+            _OPENMP.omp_set_num_threads(threads)
+
+    return multiply_in_strips
 
 
 def pack_bf16(weight: torch.Tensor) -> Linear:
@@ -27,14 +65,20 @@ def pack_bf16(weight: torch.Tensor) -> Linear:
 
 
 def pack_int8(weight: torch.Tensor) -> Linear:
-    """Lossy: weights and activations are both rounded."""
-    steps = weight.abs().amax(1).clamp(min=1e-12).double() / 127
+    """Lossy: weights and activations are both rounded. Overwrites `weight`."""
+    steps = largest_magnitudes(weight, 1).clamp(min=1e-12) / 127
+    # torch.quantize_per_channel takes three times as long, which a start would wait for.
+    levels = weight.div_(steps[:, None]).round_().to(torch.int8)
     zeros = torch.zeros(len(weight), dtype=torch.int64)
-    rounded = torch.quantize_per_channel(weight, steps, zeros, 0, torch.qint8)
+    rounded = torch._make_per_channel_quantized_tensor(levels, steps.double(), zeros, 0)
     packed = torch.ops.quantized.linear_prepack(rounded, None)
-    multiply = torch.ops.quantized.linear_dynamic.default._op
+    multiply = _direct(torch.ops.quantized.linear_dynamic)
     # Seven bits for activations, since AVX2's sums of products would saturate with eight.
     return lambda activations: multiply(activations, packed, True)
+
+
+def largest_magnitudes(values: torch.Tensor, dim: int) -> torch.Tensor:
+    return torch.maximum(values.amax(dim), -values.amin(dim))  # abs would copy them all
 
 
 def has_fbgemm() -> bool:
