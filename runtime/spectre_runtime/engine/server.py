@@ -10,7 +10,7 @@ from spectre_runtime.engine import plugin
 from spectre_runtime.engine.arguments import default_arguments
 from spectre_runtime.engine.cpu.threads import prepare_pinning
 from spectre_runtime.engine.fatal import fatal
-from spectre_runtime.worker_spec import API_KEY_VARIABLE, TargetSpec, current_spec
+from spectre_runtime.worker_spec import API_KEY_VARIABLE, DrafterSpec, TargetSpec, current_spec
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def main() -> None:
         warnings.filterwarnings("ignore", message=".*(CUDA|NVML|Sparse CSR|quantiz).*")
         # SGLang does without these CUDA libraries if they are absent, and they take long to import.
         sys.modules.update(dict.fromkeys(["flashinfer", "cutlass"]))  # type: ignore[arg-type]
-        prepare_pinning()
+        prepare_pinning(from_last_core=isinstance(spec, DrafterSpec))
 
     from sglang.launch_server import run_server
     from sglang.srt.plugins import load_plugins

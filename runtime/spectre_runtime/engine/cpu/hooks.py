@@ -1,8 +1,12 @@
-"""Stand-ins for the few places where SGLang reaches for a GPU kernel on any device."""
+"""Where SGLang assumes a GPU on any device: a few kernels, and how its server starts."""
 
 import multiprocessing
+import socket
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 from sglang.srt.arg_groups.choices import add_attention_backend_choices
@@ -11,6 +15,8 @@ from sglang.srt.mem_cache.allocation import get_last_loc_torch
 
 from spectre_runtime.engine.arguments import CPU_ATTENTION
 from spectre_runtime.engine.cpu.attention import CpuAttention
+
+_LISTEN_TIMEOUT_S = 10
 
 
 def register() -> None:
@@ -47,9 +53,20 @@ def _fork_workers(original: Callable[..., None], *args: Any, **kwargs: Any) -> N
     multiprocessing.set_start_method("fork", force=True)
 
 
+def _once_listening(original: Callable[..., None], server_args: Any) -> None:
+    """With no warm-up before it, SGLang's call to its own server can come before the socket."""
+    address, deadline = urlsplit(server_args.url()), time.monotonic() + _LISTEN_TIMEOUT_S
+    while time.monotonic() < deadline:
+        with suppress(OSError), socket.create_connection((address.hostname, address.port or 0), 1):
+            break
+        time.sleep(0.02)
+    original(server_args)
+
+
 HOOKS: dict[str, Callable[..., Any]] = {
     "mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": _skip_kv_copy_warmup,
     "mem_cache.allocation.assign_req_to_token_pool_func": _write_slots,
     "mem_cache.allocation.get_last_loc": _last_slots,
     "entrypoints.engine._set_envs_and_config": _fork_workers,
+    "entrypoints.http_server._freeze_gc_after_server_warmup": _once_listening,
 }

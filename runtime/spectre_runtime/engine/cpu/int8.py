@@ -16,7 +16,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 
 from spectre_runtime.engine.cpu.attention import CpuAttention
 from spectre_runtime.engine.cpu.decoder import Attend, Decoder, fits_decoder
-from spectre_runtime.engine.cpu.kernels import Linear, has_fbgemm, pack_fp16, pack_int8
+from spectre_runtime.engine.cpu.kernels import Linear, has_fbgemm, largest_magnitudes, pack_int8
 
 # Smaller weights stay in the processor's caches, where 8 bits gain nothing.
 _LEAST_PARAMETERS = 20_000_000
@@ -38,7 +38,8 @@ class Int8Model:
 
         def multiplier(module: Any) -> Linear:
             if module in kept:
-                return pack_fp16(module.weight.data)
+                # Looked up at each call, so that it is the model's own layer once that is packed.
+                return lambda inputs: module.quant_method.apply(module, inputs)
             return _smoothed(module.weight.data, input_peaks[module])
 
         self._decoder = Decoder(model, multiplier)
@@ -69,7 +70,7 @@ def int8_copy(model: Any) -> Int8Model | None:
     peaks: dict[Any, torch.Tensor] = {}
 
     def watched(module: Any, inputs: torch.Tensor) -> torch.Tensor:
-        peaks[module] = inputs[_SINK_TOKENS:].abs().amax(0)
+        peaks[module] = largest_magnitudes(inputs[_SINK_TOKENS:], 0)
         return linear(inputs, module.weight)
 
     tokenizer = get_tokenizer(
@@ -98,7 +99,7 @@ def _smoothed(weight: torch.Tensor, input_peaks: torch.Tensor) -> Linear:
     This is SmoothQuant (arXiv 2211.10438) at α = 0.5.
     """
     peaks = input_peaks.clamp(min=max(float(input_peaks.median()) / 2, 1e-6))
-    scales = (weight.abs().amax(0).clamp(min=1e-6) / peaks).sqrt()
+    scales = (largest_magnitudes(weight, 0).clamp(min=1e-6) / peaks).sqrt()
     multiply = pack_int8(weight / scales)
     return lambda inputs: multiply(inputs * scales)
 

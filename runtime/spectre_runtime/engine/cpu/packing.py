@@ -41,16 +41,20 @@ def pack_model(model: Any) -> None:
         layer.quant_method = PackedMethod(pack(layer.weight.data))
         layer.weight.data = layer.weight.data.new_empty(0, layer.weight.shape[1])
 
+    def pack_head() -> None:
+        head = getattr(model, "lm_head", None)
+        if head is not None and type(head.quant_method).__name__ == "UnquantizedEmbeddingMethod":
+            model.lm_head = _PackedHead(head, PackedMethod(pack(head.weight.data)))
+
     layers = [
         module
         for module in model.modules()
         if isinstance(module, LinearBase) and type(module.quant_method) is UnquantizedLinearMethod
     ]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # packing itself uses one core
+        largest = pool.submit(pack_head)
         list(pool.map(pack_layer, layers))
-    head = getattr(model, "lm_head", None)
-    if head is not None and type(head.quant_method).__name__ == "UnquantizedEmbeddingMethod":
-        model.lm_head = _PackedHead(head, PackedMethod(pack(head.weight.data)))
+        largest.result()
     # The C library would keep the memory of the weights that were just dropped.
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -7,7 +7,7 @@ from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
 from spectre_runtime.engine.arguments import ALGORITHM, CPU_ATTENTION
-from spectre_runtime.engine.cpu.threads import pin_scheduler
+from spectre_runtime.engine.cpu.threads import one_thread, pin_scheduler
 from spectre_runtime.worker_spec import DrafterSpec, current_spec
 
 
@@ -31,7 +31,8 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
         spec = current_spec()
         if isinstance(spec, DrafterSpec) and spec.int8_drafts:
-            model.spectre_int8 = int8_copy(model)
+            with one_thread():
+                model.spectre_int8 = int8_copy(model)
         pack_model(model)
         shorten_forward(model)
         pin_scheduler()
