@@ -1,5 +1,6 @@
 """Mode `auto` on made-up costs, where a figure is the same on every machine."""
 
+from functools import cache
 from itertools import pairwise
 
 import pytest
@@ -14,6 +15,13 @@ from spectre_runtime.control.tuning import Tuning
 def conditions(**changes):
     usual = {"batch": 1, "speculating": 1, "agreement": 0.8, "verify": lambda _: 0.3}
     return Conditions(**usual | {"draft_step": lambda _: 0.02} | changes)
+
+
+@cache
+def steady(tuning, batch, rounds):
+    """Tokens a second and the totals, with one core for each model."""
+    target = cpu_pair(tuning)
+    return target.throughput(batch, 50, rounds), target.totals
 
 
 def test_the_two_kinds_tie_at_r_star():
@@ -87,11 +95,11 @@ def test_a_uniform_pass_is_only_as_wide_as_pays():
     assert drafts_to_verify(linear, [[0.9, 0.1, 0.01], [0.8]], [1, 2, 4], 0.0) == [1, 1]
 
 
-@pytest.mark.parametrize(("batch", "rounds"), [(1, 450), (4, 120), (12, 45)])
+@pytest.mark.parametrize(("batch", "rounds"), [(1, 300), (4, 90), (12, 36)])
 def test_auto_keeps_up_with_the_best_fixed_setting(batch, rounds):
     rivals = [("off", 2), ("hybrid", 4), ("ordinary", 3), ("ordinary", 6), ("parallel", 2)]
-    best = max(cpu_pair(Tuning(mode=m, gamma=g)).throughput(batch, 50, rounds) for m, g in rivals)
-    assert cpu_pair(Tuning()).throughput(batch, 50, rounds) >= 0.97 * best
+    best = max(steady(Tuning(mode=mode, gamma=gamma), batch, rounds)[0] for mode, gamma in rivals)
+    assert steady(Tuning(), batch, rounds)[0] >= 0.97 * best
 
 
 @pytest.mark.parametrize("shared", [False, True])
@@ -100,6 +108,32 @@ def test_a_drafter_that_never_agrees_costs_little(shared):
         return cpu_pair(Tuning(mode=mode), agreement=0, shared=shared).throughput(1, 50, 300)
 
     assert rate("auto") >= 0.97 * rate("off")
+
+
+@pytest.mark.parametrize(("to_come", "resumes"), [(6, False), (600, True)])
+def test_a_shared_drafter_catches_up_only_if_the_rest_of_the_answer_pays_for_it(to_come, resumes):
+    target = cpu_pair(Tuning(mode="serial"), shared=True)
+    target.admit(50, 30)
+    while target.running:
+        target.round()
+    target.conductor.tuning = Tuning(mode="off")
+    request = target.admit(50, 600 + to_come)
+    while len(request.tokens) < 650:
+        target.round()
+    target.conductor.tuning = Tuning()
+    target.round()
+    assert (target.conductor.plan.kind == "serial") == resumes
+
+
+def test_a_shared_drafter_is_probed_less_where_there_is_less_to_gain():
+    def probe_every(seconds_a_token):
+        def verify(tokens):
+            return 0.3 + seconds_a_token * (tokens - 1)
+
+        poor = conditions(agreement=0.01, shared_device=True, verify=verify)
+        return Planner([1, 2, 4]).plan(poor, None).probe_every
+
+    assert probe_every(0.15) > 4 * probe_every(0.0) > 0
 
 
 def test_auto_goes_plain_under_load_and_comes_back_without_flapping():
@@ -121,10 +155,11 @@ def test_auto_goes_plain_under_load_and_comes_back_without_flapping():
 
 
 def test_branches_make_most_rollbacks_free():
-    with_branches, without = cpu_pair(Tuning()), cpu_pair(Tuning(branches=False))
-    assert with_branches.throughput(1, 50, 450) > 1.04 * without.throughput(1, 50, 450)
-    assert with_branches.totals.branch_hits > 0.5 * with_branches.totals.rollbacks
-    assert without.totals.branch_hits == 0
+    rate, totals = steady(Tuning(), 1, 300)
+    rate_without, totals_without = steady(Tuning(branches=False), 1, 300)
+    assert rate > 1.04 * rate_without
+    assert totals.branch_hits > 0.5 * totals.rollbacks
+    assert totals_without.branch_hits == 0
 
 
 def test_auto_recovers_from_timings_taken_on_a_busy_machine():

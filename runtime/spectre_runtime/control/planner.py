@@ -86,17 +86,24 @@ class Planner:
 
     def _plain(self, conditions: Conditions, expected: Forecast) -> Plan:
         hopeful = replace(conditions, agreement=max(conditions.agreement, HOPEFUL_AGREEMENT))
-        step = conditions.draft_step(1) * (1 if conditions.shared_device else 0.25)
-        every = max(2, ceil(step / (_PROBE_BUDGET * expected.verify)))
-        if self._best(hopeful, None).kind != "plain":
-            return Plan("plain", 1, "drafter rarely agrees", probe_every=every, expected=expected)
         instant = replace(hopeful, draft_step=lambda _: 0.0, link=0.0, reading=0.0)
-        if self._best(instant, None).kind != "plain":
-            # Its timings, too, are only renewed by asking it for something.
-            return Plan(
-                "plain", 1, "drafter is the bottleneck", probe_every=every, expected=expected
-            )
-        return Plan("plain", 1, "batch too large to speculate", expected=expected)
+        at_best = self._best(instant, None)
+        if at_best.kind == "plain":
+            return Plan("plain", 1, "batch too large to speculate", expected=expected)
+        # A drafter's timings, like its agreement, are only renewed by asking it for something.
+        every = _probe_every(conditions, expected, at_best)
+        is_slow = self._best(hopeful, None).kind == "plain"
+        reason = "drafter is the bottleneck" if is_slow else "drafter rarely agrees"
+        return Plan("plain", 1, reason, probe_every=every, expected=expected)
+
+
+def _probe_every(conditions: Conditions, plain: Forecast, at_best: Forecast) -> int:
+    budget = _PROBE_BUDGET * plain.verify
+    if not conditions.shared_device:
+        return max(2, ceil(conditions.draft_step(1) / 4 / budget))
+    # Here the target waits for a probe, so it spends less the less there is to gain.
+    gain = min(1.0, at_best.rate / plain.rate - 1)
+    return max(2, ceil(conditions.draft_step(1) / (budget * gain)))
 
 
 def _spare_branches(conditions: Conditions, expected: Forecast) -> int:

@@ -70,7 +70,9 @@ class Conductor:
         if plan.kind == "plain":
             if plan.probe_every and self.tally.round_number % plan.probe_every == 0:
                 settle()
-                self._probe(requests[:_PROBED_REQUESTS], tuning, plan)
+                # The drafter must read all that a probed request has said since the last time.
+                probed = 1 if self.drafters.any_shares_device else _PROBED_REQUESTS
+                self._probe(requests[:probed], tuning, plan)
             return plain
         settle()
         groups = self._assign([request for request in requests if request.room], tuning, plan)

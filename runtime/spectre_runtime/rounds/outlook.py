@@ -142,10 +142,21 @@ class Outlook:
 
 
 def _read_per_answered(requests: Sequence[Request]) -> float:
-    """Prompt tokens that a drafter reads, after compression, for each token of the answers."""
-    read = sum(min(request.prompt, SHORT_PROMPT) for request in requests)
-    answered = sum(min(request.limit - request.prompt, _USUAL_ANSWER) for request in requests)
-    return read / max(1, answered)
+    """Tokens that a drafter reads, after compression, for each token of the answers.
+
+    Over whole requests, as new ones keep coming. After plain rounds it may be far more: the drafter
+    has all of them to catch up on, and only the rest of the answers to earn that back.
+    """
+    prompts = answers = unread = to_come = 0
+    for request in requests:
+        prompt = min(request.prompt, SHORT_PROMPT)
+        prompts += prompt
+        answers += min(request.limit - request.prompt, _USUAL_ANSWER)
+        unread += len(request.tokens) - (request.sent or request.prompt - prompt)
+        # An answer that has run long is likely to run as long again.
+        likely = max(_USUAL_ANSWER, len(request.tokens) - request.prompt)
+        to_come += min(request.limit - len(request.tokens), likely)
+    return max(prompts / max(1, answers), unread / max(1, to_come))
 
 
 def _branch_hit_rate(usable: Sequence[TargetEnd]) -> float:
