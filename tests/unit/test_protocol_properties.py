@@ -159,6 +159,18 @@ def test_on_a_shared_device_a_long_prompt_is_read_only_while_the_target_waits():
     assert target.totals.seconds.wait >= model.busy > 0.4
 
 
+def test_a_batch_that_catches_up_after_a_few_plain_rounds_is_waited_for():
+    target = pair("serial")
+    target.network.drafters[0].model.seconds = lambda tokens, _: 0.002 + 0.002 * tokens
+    for _ in range(12):
+        target.admit(10, 1000, prefill_s=0.1)
+    for mode, rounds in (("serial", 3), ("off", 25), ("serial", 1)):
+        target.conductor.tuning = Tuning(mode=mode, gamma=2)
+        for _ in range(rounds):
+            target.round()
+    assert target.totals.missed_replies == 0
+
+
 def test_a_vanished_targets_state_expires():
     target = pair()
     target.admit(10, 1000)

@@ -24,6 +24,7 @@ from spectre_runtime.protocol.messages import (
     Work,
 )
 from spectre_runtime.protocol.pace import Pace
+from spectre_runtime.protocol.peer import CATCH_UP
 from spectre_runtime.protocol.request import Request
 
 HEARTBEAT_S = 0.5
@@ -126,6 +127,8 @@ class TargetEnd:
             room -= len(update.tokens)
             if not request.warm or len(update.tokens) > MAX_CHAIN:
                 backlog = self.drafter.quick_prefill
+            elif len(update.tokens) > CATCH_UP:  # as after a few plain rounds
+                backlog = min(backlog + len(update.tokens), self.drafter.quick_prefill)
         depth = max((update.verify for update in updates), default=0)
         sequences = max(1, len(self.requests))
         queue = self.load.longest_step

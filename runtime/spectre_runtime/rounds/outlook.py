@@ -19,6 +19,7 @@ _REPLAN_ROUNDS = 4
 _SURPRISE = 1.5  # a round this much slower than foreseen ends its plan at once
 _HOPED_BRANCH_HIT_RATE = 0.4
 _USUAL_ANSWER = 256  # tokens; most end long before their limit
+_CATCH_UP_RISK = 2  # the reading is lost if speculation then turns out not to pay
 
 
 class Outlook:
@@ -156,7 +157,7 @@ def _read_per_answered(requests: Sequence[Request]) -> float:
         # An answer that has run long is likely to run as long again.
         likely = max(_USUAL_ANSWER, len(request.tokens) - request.prompt)
         to_come += min(request.limit - len(request.tokens), likely)
-    return max(prompts / max(1, answers), unread / max(1, to_come))
+    return max(prompts / max(1, answers), _CATCH_UP_RISK * unread / max(1, to_come))
 
 
 def _branch_hit_rate(usable: Sequence[TargetEnd]) -> float:
