@@ -4,11 +4,10 @@ Run from the checkout: python -m benchmarks.host_time
 """
 
 import tempfile
-from pathlib import Path
 
 from tests.servers.harness import ONE_CORE_EACH, Deployment, deployment, eventually
 from tests.servers.reference import random_prompts
-from tests.servers.tiny_models import SHORT_VOCABULARY, tiny_model
+from tests.servers.tiny_models import SHORT_VOCABULARY, tiny_pair
 
 ROUNDS = 30
 CASES = [(32, 16), (64, 16), (128, 16), (128, 1000)]  # batch and prompt length
@@ -36,8 +35,7 @@ def milliseconds_a_round(pair: Deployment, batch: int, length: int) -> tuple[flo
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        target = tiny_model(Path(folder, "target"), vocabulary=SHORT_VOCABULARY)
-        drafter = tiny_model(Path(folder, "drafter"), noise=0.03, vocabulary=SHORT_VOCABULARY)
+        target, drafter = tiny_pair(folder, vocabulary=SHORT_VOCABULARY)
         pool = "--max-total-tokens 600000"
         flags = ["--target", target, "--draft", drafter]
         flags += ["--target-args", pool, "--draft-args", pool]

@@ -10,7 +10,6 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from pathlib import Path
 from random import Random
 
 import psutil
@@ -18,7 +17,7 @@ import psutil
 from spectre_runtime.control.tuning import MODES
 from tests.servers.harness import ONE_CORE_EACH, Deployment, at_once, deployment
 from tests.servers.reference import random_prompts
-from tests.servers.tiny_models import SHORT_VOCABULARY, tiny_model
+from tests.servers.tiny_models import SHORT_VOCABULARY, tiny_pair
 
 STAGES = 10  # the drafter is killed in every other one, and the first two are the warm-up
 AT_ONCE = 24
@@ -83,8 +82,7 @@ def soak(pair: Deployment, requests: int) -> bool:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        target = tiny_model(Path(folder, "target"), vocabulary=SHORT_VOCABULARY)
-        drafter = tiny_model(Path(folder, "drafter"), noise=0.03, vocabulary=SHORT_VOCABULARY)
+        target, drafter = tiny_pair(folder, vocabulary=SHORT_VOCABULARY)
         with deployment("--target", target, "--draft", drafter, *ONE_CORE_EACH) as pair:
             passed = soak(pair, int(sys.argv[1]) if sys.argv[1:] else 10_000)
     sys.exit(0 if passed else 1)

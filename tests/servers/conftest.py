@@ -3,7 +3,7 @@
 import pytest
 
 from tests.servers.harness import ONE_CORE_EACH, deployment
-from tests.servers.tiny_models import SMOL, VOCABULARY, tiny_model
+from tests.servers.tiny_models import DRAFTER_NOISE, SMOL, VOCABULARY, tiny_model
 
 TWIN_CONTEXT = 512
 TWIN_CHUNK = 64
@@ -34,16 +34,19 @@ def tiny_target(models):
 
 @pytest.fixture(scope="session")
 def tiny_drafter(models):
-    """It errs about one time in five, and has a padded vocabulary and a shorter context."""
+    """It has a padded vocabulary and a shorter context."""
     return tiny_model(
-        models / "drafter", noise=0.03, vocabulary=VOCABULARY + 128, context=TINY_DRAFTER_CONTEXT
+        models / "drafter",
+        noise=DRAFTER_NOISE,
+        vocabulary=VOCABULARY + 128,
+        context=TINY_DRAFTER_CONTEXT,
     )
 
 
 @pytest.fixture(scope="session")
 def tiny(tiny_target, tiny_drafter):
     pair = ["--target", tiny_target, "--draft", tiny_drafter, "--breaker-rounds", 8]
-    with deployment(*pair, *ONE_CORE_EACH, probe=["loaded"]) as running:
+    with deployment(*pair, *ONE_CORE_EACH, probe=["garble"]) as running:
         yield running
 
 

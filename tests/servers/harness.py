@@ -53,6 +53,18 @@ def at_once(call, inputs, most=None):
         return list(pool.map(call, inputs))
 
 
+def side_by_side(*jobs):
+    return at_once(lambda job: job(), jobs)
+
+
+def text_of(chunks):
+    return "".join(chunk.choices[0].text for chunk in chunks)
+
+
+def take(stream, count):
+    return text_of(next(stream) for _ in range(count))
+
+
 class Server:
     """One model's API."""
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.servers.harness import ONE_CORE_EACH, at_once, deployment, eventually
+from tests.servers.harness import ONE_CORE_EACH, at_once, deployment, eventually, take, text_of
 from tests.servers.reference import assert_greedy, random_prompts
-from tests.servers.tiny_models import VOCABULARY, tiny_model
+from tests.servers.tiny_models import DRAFTER_NOISE, VOCABULARY, tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +15,7 @@ def target(models):
 
 @pytest.fixture(scope="module")
 def cramped(models, target):
-    drafter = tiny_model(models / "cramped-drafter", "qwen3", noise=0.03)
+    drafter = tiny_model(models / "cramped-drafter", "qwen3", noise=DRAFTER_NOISE)
     pair = ["--target", target, "--draft", drafter, "--draft-kv-share", 0.9, "--overlap"]
     optimistic = "--max-total-tokens 600 --schedule-conservativeness 0.01"
     pools = ["--target-args", optimistic, "--draft-args", "--max-total-tokens 900"]
@@ -55,9 +55,9 @@ def test_draft_kv_gives_way_to_a_native_request(cramped):
     refusals = cramped.status().totals.refusals
     with cramped.speculating("ordinary"):
         stream = cramped.complete(prompt, 300, {"ignore_eos": True}, stream=True)
-        text = "".join(next(stream).choices[0].text for _ in range(10))
+        text = take(stream, 10)
         with cramped.slowed(0.1):
             assert cramped.drafter.tokens(native_prompt, 20) == native
-        text += "".join(chunk.choices[0].text for chunk in stream)
+        text += text_of(stream)
     assert text == expected.choices[0].text
     eventually(lambda: cramped.status().totals.refusals > refusals, "it says so")

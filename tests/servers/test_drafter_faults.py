@@ -9,19 +9,11 @@ import zmq
 
 from spectre_runtime.protocol import wire
 from spectre_runtime.protocol.messages import Order, Release, Sync, Update
-from tests.servers.harness import at_once, eventually
+from tests.servers.harness import at_once, eventually, take, text_of
 from tests.servers.reference import random_prompts
 
 PROMPT = random_prompts(1)[0]
 ENDLESS = {"ignore_eos": True}
-
-
-def text_of(chunks):
-    return "".join(chunk.choices[0].text for chunk in chunks)
-
-
-def take(stream, count):
-    return text_of(next(stream) for _ in range(count))
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +60,16 @@ def test_a_killed_drafter_is_restarted_and_requests_in_flight_resync(tiny, expec
     assert after.drafters[0].pid != before.drafters[0].pid
     assert after.totals.resyncs > before.totals.resyncs
     tiny.await_empty_kv()
+
+
+def test_a_drafter_does_without_an_eight_bit_copy_that_guesses_badly(tiny):
+    assert "so drafts do without them" in tiny.command.logs("drafter")
+    before = tiny.status().totals
+    with tiny.speculating("ordinary", gamma=2):
+        tiny.tokens(PROMPT, 60)
+    after = tiny.status().totals
+    tiny.set(gamma=4)
+    assert after.accepted - before.accepted > 0.5 * (after.drafted - before.drafted)
 
 
 def test_bad_frames_are_dropped_and_counted(tiny, expected):

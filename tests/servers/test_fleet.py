@@ -25,9 +25,17 @@ from spectre_runtime.protocol.messages import (
 )
 from spectre_runtime.telemetry.record import RECORD_FILE, read_record
 from spectre_runtime.transport.sockets import DrafterSocket, TargetSockets
-from tests.servers.harness import CORES, Deployment, at_once, command, eventually, free_port
+from tests.servers.harness import (
+    CORES,
+    Deployment,
+    at_once,
+    command,
+    eventually,
+    free_port,
+    side_by_side,
+)
 from tests.servers.reference import assert_greedy, random_prompts
-from tests.servers.tiny_models import VOCABULARY, tiny_model
+from tests.servers.tiny_models import VOCABULARY, tiny_pair
 
 SECRET = "a secret that only this test uses"
 PROMPTS = random_prompts(6)
@@ -36,8 +44,7 @@ PROMPTS = random_prompts(6)
 @pytest.fixture(scope="module")
 def fleet(models):
     """The first target uses both drafters. The second uses one, and an address that tests bind."""
-    target = tiny_model(models / "fleet", "qwen2")
-    drafter = tiny_model(models / "fleet-drafter", "qwen2", noise=0.03)
+    target, drafter = tiny_pair(models / "fleet", "qwen2")
     first, second, vacant = (f"tcp://127.0.0.1:{free_port()}" for _ in range(3))
     with ExitStack() as stack:
 
@@ -129,12 +136,9 @@ def test_nothing_that_a_drafter_sends_changes_an_answer(fleet):
     with liar.socket:
         serve_until(lambda: target.status().state == "ready")
         before = target.status().totals
-        at_once(
-            lambda job: job(),
-            [
-                lambda: answers.extend(at_once(lambda prompt: target.tokens(prompt, 30), PROMPTS)),
-                lambda: serve_until(lambda: answers),
-            ],
+        side_by_side(
+            lambda: answers.extend(at_once(lambda prompt: target.tokens(prompt, 30), PROMPTS)),
+            lambda: serve_until(lambda: answers),
         )
     assert answers == [answer[:30] for answer in fleet.expected]
     after = target.status().totals
@@ -158,6 +162,6 @@ def test_requests_move_to_the_other_drafter_when_one_is_killed(fleet):
         return target.status().totals.accepted
 
     jobs = [kill_one, lambda: at_once(lambda prompt: target.tokens(prompt, 700), PROMPTS)]
-    accepted, answers = at_once(lambda job: job(), jobs)
+    accepted, answers = side_by_side(*jobs)
     assert answers == expected
     assert target.status().totals.accepted > accepted

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from tests.servers.harness import at_once
+from tests.servers.harness import at_once, take, text_of
 from tests.servers.reference import random_prompts
 
 
@@ -26,8 +26,7 @@ def test_a_hundred_requests_run_at_once(tiny, kind):
 def test_aborted_streams_leave_no_kv_behind(tiny, kind):
     def abandon(prompt):
         with tiny.complete(prompt, 1000, {"ignore_eos": True}, stream=True) as stream:
-            for _ in range(3):
-                next(stream)
+            take(stream, 3)
 
     with tiny.speculating(kind):
         at_once(abandon, random_prompts(200, length=4), most=25)
@@ -41,9 +40,9 @@ def test_flushing_either_cache_in_mid_stream_changes_nothing(tiny, kind):
     tiny.flush_cache()
     with tiny.speculating(kind):
         stream = tiny.complete(prompt, 150, {"ignore_eos": True}, stream=True)
-        text = "".join(next(stream).choices[0].text for _ in range(3))
+        text = take(stream, 3)
         tiny.drafter.flush_cache()
-        text += "".join(chunk.choices[0].text for chunk in stream)
+        text += text_of(stream)
     assert text == expected.choices[0].text
     assert tiny.status().totals.resyncs > resyncs
 

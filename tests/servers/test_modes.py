@@ -107,10 +107,11 @@ def test_a_request_outgrows_the_drafters_context(tiny, kind, compression):
     prompt = random_prompts(1, length=TINY_DRAFTER_CONTEXT - 90)[0]
     expected = tiny.plainly(lambda: tiny.tokens(prompt, 130))
     try:
-        with tiny.speculating(kind, compression=compression):
+        # So narrow that `auto` compresses only when it must: random models then agree no more.
+        with tiny.speculating(kind, gamma=2, compression=compression):
             assert tiny.tokens(prompt, 130) == expected
     finally:
-        tiny.set(compression="auto")
+        tiny.set(gamma=4, compression="auto")
 
 
 def test_compression_shortens_only_long_prompts(tiny):

@@ -172,7 +172,9 @@ class TestDetachedInAnAwkwardEnvironment:
     def test_logs_show_requests_and_no_probes(self, up):
         text = up.run("logs", "target", "-n", 1000).stdout
         assert "POST /generate" in text
-        assert not any(noise in text for noise in ("GET /ready", "GET /spectre", "\\x1b"))
+        assert not any(
+            noise in text for noise in ("GET /ready", "GET /spectre", "\\x1b", "Traceback")
+        )
 
     def test_a_dead_drafter_is_restarted(self, up):
         dead = up.client.status().drafters[0].pid

@@ -5,21 +5,17 @@ import json
 import pytest
 
 from spectre_runtime.errors import UsageError
-from tests.servers.harness import ONE_CORE_EACH, at_once, deployment
+from tests.servers.harness import ONE_CORE_EACH, at_once, deployment, side_by_side
 from tests.servers.reference import assert_greedy, random_prompts
-from tests.servers.tiny_models import tiny_model
+from tests.servers.tiny_models import tiny_pair
 
 PROMPTS = random_prompts(3, length=5)
 
 
 @pytest.fixture(scope="module")
-def target(models):
-    return tiny_model(models / "qwen3", "qwen3")
-
-
-@pytest.fixture(scope="module")
-def triton(models, target):
-    drafter = tiny_model(models / "qwen3-drafter", "qwen3", noise=0.03)
+def triton(models):
+    # The interpreter's time grows with the heads.
+    target, drafter = tiny_pair(models / "qwen3", "qwen3", heads=2)
     pair = ["--target", target, "--draft", drafter, "--overlap", "--max-gamma", 4, "--gamma", 3]
     backend = "--attention-backend triton --page-size 4 --max-running-requests 8"
     servers = ["--target-args", backend, "--draft-args", backend]
@@ -28,10 +24,10 @@ def triton(models, target):
 
 
 @pytest.fixture(scope="module")
-def expected(triton, target):
+def expected(triton):
     answers = triton.plainly(lambda: at_once(lambda p: triton.tokens(p, 9), PROMPTS[:2]))
     for prompt, answer in zip(PROMPTS, answers, strict=False):
-        assert_greedy(target, prompt, answer)
+        assert_greedy(triton.model, prompt, answer)
     return answers
 
 
@@ -51,7 +47,7 @@ def test_rollbacks_leave_the_drafters_own_answers_unchanged(triton, expected):
         lambda: triton.drafter.tokens(PROMPTS[2], 6),
     ]
     with triton.speculating("ordinary", gamma=3):
-        assert at_once(lambda job: job(), jobs) == [expected[0], alone]
+        assert side_by_side(*jobs) == [expected[0], alone]
     assert triton.status().totals.rollbacks > rollbacks
     assert triton.drafter.tokens(PROMPTS[2], 6) == alone  # now from its prefix cache
 

@@ -4,9 +4,9 @@ from itertools import islice
 
 import pytest
 
-from tests.servers.harness import CORES, at_once, deployment, eventually
+from tests.servers.harness import CORES, at_once, deployment, eventually, text_of
 from tests.servers.reference import assert_greedy, logits_along, random_prompts
-from tests.servers.tiny_models import tiny_model
+from tests.servers.tiny_models import tiny_pair
 
 PROMPTS = random_prompts(3, length=6)
 
@@ -15,25 +15,20 @@ pytestmark = pytest.mark.skipif(len(CORES) < 2, reason="each rank needs a core")
 
 
 @pytest.fixture(scope="module")
-def target(models):
-    return tiny_model(models / "qwen2", "qwen2")
-
-
-@pytest.fixture(scope="module")
-def two_ranks(models, target):
-    drafter = tiny_model(models / "qwen2-drafter", "qwen2", noise=0.03)
+def two_ranks(models):
+    target, drafter = tiny_pair(models / "qwen2", "qwen2")
     pair = ["--target", target, "--draft", drafter, "--tp", 2, "--overlap", "--device", "cpu"]
     cores = ["--target-cpus", f"{CORES[0]},{CORES[1]}", "--draft-cpus", CORES[-1]]
     with deployment(*pair, *cores, "--breaker-rounds", 4) as up:
         yield up
 
 
-def test_tokens_equal_plain_decoding(two_ranks, target, kind):
+def test_tokens_equal_plain_decoding(two_ranks, kind):
     def ask():
         return at_once(lambda prompt: two_ranks.tokens(prompt, 30), PROMPTS)
 
     expected = two_ranks.plainly(ask)
-    assert_greedy(target, PROMPTS[0], expected[0])
+    assert_greedy(two_ranks.model, PROMPTS[0], expected[0])
     with two_ranks.speculating(kind):
         assert ask() == expected
 
@@ -69,5 +64,5 @@ def test_a_drafter_frozen_again_and_again_splits_no_ranks(two_ranks, kind):
                 )
             chunks += islice(stream, 10)
         chunks += stream
-    assert "".join(chunk.choices[0].text for chunk in chunks) == expected.choices[0].text
+    assert text_of(chunks) == expected.choices[0].text
     assert two_ranks.status().totals.missed_replies > missed

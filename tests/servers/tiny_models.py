@@ -11,21 +11,36 @@ from safetensors.numpy import save_file
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 49152
 SHORT_VOCABULARY = 1024  # for long runs, in which work on logits would take most of the time
-HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, INNER, LAYERS = 64, 4, 2, 32, 128, 2
+HIDDEN, HEAD_SIZE, INNER, LAYERS = 64, 32, 128, 2
+HEADS_PER_KV_HEAD = 2
+DRAFTER_NOISE = 0.03  # it errs about one time in five
 ARCHITECTURES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 
 
+def tiny_pair(folder, family="llama", **shape):
+    """A target, and a drafter that mostly agrees with it."""
+    target = tiny_model(Path(folder, "target"), family, **shape)
+    return target, tiny_model(Path(folder, "drafter"), family, noise=DRAFTER_NOISE, **shape)
+
+
 def tiny_model(
-    folder, family="llama", *, seed=0, noise=0.0, vocabulary=VOCABULARY, context=2048, idle_layers=0
+    folder,
+    family="llama",
+    *,
+    heads=4,
+    noise=0.0,
+    vocabulary=VOCABULARY,
+    context=2048,
+    idle_layers=0,
 ):
-    """The same seed gives the same weights. `noise` makes a drafter that errs now and then.
+    """The same shape gives the same weights. `noise` makes a drafter that errs now and then.
 
     `idle_layers` add nothing but time, which makes a target slow enough to be worth drafting for.
     A `vocabulary` above the tokenizer's is padding. One below it cuts the tokenizer short.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    head_size = HIDDEN // HEADS if family == "qwen2" else HEAD_SIZE
+    head_size = HIDDEN // heads if family == "qwen2" else HEAD_SIZE
     config = {
         "architectures": [f"{ARCHITECTURES[family]}ForCausalLM"],
         "model_type": family,
@@ -33,8 +48,8 @@ def tiny_model(
         "hidden_size": HIDDEN,
         "intermediate_size": INNER,
         "num_hidden_layers": LAYERS + idle_layers,
-        "num_attention_heads": HEADS,
-        "num_key_value_heads": KV_HEADS,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads // HEADS_PER_KV_HEAD,
         "head_dim": head_size,
         "hidden_act": "silu",
         "max_position_embeddings": context,
@@ -46,7 +61,7 @@ def tiny_model(
         "dtype": "float16",
     }
     (folder / "config.json").write_text(json.dumps(config))
-    weights = _weights(family, head_size, seed, noise, vocabulary)
+    weights = _weights(family, heads, head_size, noise, vocabulary)
     first_layer = {name: value for name, value in weights.items() if ".layers.0." in name}
     for layer in range(LAYERS, LAYERS + idle_layers):
         for name, value in first_layer.items():
@@ -70,8 +85,9 @@ def _cut_tokenizer(path, vocabulary):
     path.write_text(json.dumps(tokenizer))
 
 
-def _weights(family, head_size, seed, noise, vocabulary):
-    base, disturbance = numpy.random.default_rng(seed), numpy.random.default_rng(seed + 1000)
+def _weights(family, heads, head_size, noise, vocabulary):
+    base, disturbance = numpy.random.default_rng(0), numpy.random.default_rng(1000)
+    kv_heads = heads // HEADS_PER_KV_HEAD
 
     def random(*shape, scale=None):
         values = base.standard_normal(shape) + noise * disturbance.standard_normal(shape)
@@ -90,15 +106,15 @@ def _weights(family, head_size, seed, noise, vocabulary):
         parts = {
             "input_layernorm.weight": 1 + random(HIDDEN),
             "post_attention_layernorm.weight": 1 + random(HIDDEN),
-            "self_attn.o_proj.weight": random(HIDDEN, HEADS * head_size),
+            "self_attn.o_proj.weight": random(HIDDEN, heads * head_size),
             "mlp.gate_proj.weight": random(INNER, HIDDEN),
             "mlp.up_proj.weight": random(INNER, HIDDEN),
             "mlp.down_proj.weight": random(HIDDEN, INNER),
         }
-        for name, heads in (("q", HEADS), ("k", KV_HEADS), ("v", KV_HEADS)):
-            parts[f"self_attn.{name}_proj.weight"] = random(heads * head_size, HIDDEN, scale=0.2)
+        for name, count in (("q", heads), ("k", kv_heads), ("v", kv_heads)):
+            parts[f"self_attn.{name}_proj.weight"] = random(count * head_size, HIDDEN, scale=0.2)
             if family == "qwen2":
-                parts[f"self_attn.{name}_proj.bias"] = random(heads * head_size)
+                parts[f"self_attn.{name}_proj.bias"] = random(count * head_size)
             if family == "qwen3" and name != "v":
                 parts[f"self_attn.{name}_norm.weight"] = 1.5 + random(head_size)
         weights |= {f"model.layers.{layer}.{name}": value for name, value in parts.items()}

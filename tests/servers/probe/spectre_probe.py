@@ -17,6 +17,7 @@ def register():
     hooks = {
         "spectre_runtime.engine.target.sampling.sample_chains": favour_drafts,
         "spectre_runtime.engine.target.algorithm.ChainInput.__init__": misplace_drafts,
+        "spectre_runtime.engine.cpu.platform.CpuPlatform.post_load_model": garble_eight_bits,
         "sglang.srt.model_executor.model_runner.ModelRunner.forward": note_verify_inputs,
         "sglang.srt.sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": use_seeds,
         "sglang.kernels.ops.sampling.murmur_hash.murmur_hash32": hash_without_a_gpu,
@@ -60,6 +61,16 @@ def misplace_drafts(original, chain, width, tokens=None, positions=None, widths=
     if positions is not None and (FOLDER / "misplace").exists():
         positions.copy_(positions.flip(0))
     original(chain, width, tokens, positions, widths)
+
+
+def garble_eight_bits(original, platform, model):
+    """Even a tiny drafter then tries an 8-bit copy, and the copy is useless."""
+    if (FOLDER / "garble").exists():
+        from spectre_runtime.engine.cpu import int8, kernels
+
+        int8._LEAST_PARAMETERS = 0
+        int8.pack_int8 = lambda weight: kernels.pack_int8(weight.flip(0))
+    original(platform, model)
 
 
 def note_verify_inputs(original, runner, batch, *args, **kwargs):
