@@ -90,6 +90,19 @@ def test_a_ragged_pass_takes_the_surest_drafts_that_fit_its_stair():
     assert drafts_to_verify(stairs, gains, range(1, 9), 0.0) == [2, 0, 1]
 
 
+@pytest.mark.parametrize(("batch", "speculates"), [(4, True), (12, False), (100, False)])
+def test_a_small_gain_does_not_pay_for_a_large_ragged_batchs_stragglers(batch, speculates):
+    slight = conditions(
+        batch=batch,
+        speculating=batch,
+        verify=lambda tokens: 1 + 0.66 * (tokens / batch - 1),
+        draft_step=lambda _: 0.0,
+        pass_sizes=[batch],
+    )
+    assert 1.05 < forecast(slight, "serial", 2).rate / batch < 1.1
+    assert (Planner([1, 2]).plan(slight, None).kind != "plain") == speculates
+
+
 def test_a_uniform_pass_is_only_as_wide_as_pays():
     linear = conditions(batch=2, verify=lambda tokens: 10 + tokens)
     assert drafts_to_verify(linear, [[0.9, 0.1, 0.01], [0.8]], [1, 2, 4], 0.0) == [1, 1]

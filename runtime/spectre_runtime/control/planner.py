@@ -6,6 +6,7 @@ from itertools import accumulate, zip_longest
 from math import ceil
 
 from spectre_runtime.control.acceptance import HOPEFUL_AGREEMENT
+from spectre_runtime.control.costs import Curve
 from spectre_runtime.control.forecast import Conditions, Forecast, forecast, single_round
 from spectre_runtime.control.tuning import RoundKind
 
@@ -13,6 +14,9 @@ from spectre_runtime.control.tuning import RoundKind
 _SWITCH_MARGIN = 1.02
 # Forecasts err, and plain rounds cannot lose, so speculation must promise more than a tie.
 _SPECULATION_MARGIN = 1.03
+# Verifying only the surest drafts lets easy requests finish first. The hard ones then run on in a
+# part-empty batch, which a steady-state forecast leaves out, and which costs more in a larger one.
+_STRAGGLER_MARGIN = Curve({4: 0.0, 12: 0.1, 24: 0.1})
 _NEARLY_AS_GOOD = 0.92
 # Branches must be done before the round is, or they delay the repair of a miss.
 _IDLE_SHARE_FOR_BRANCHES = 0.8
@@ -60,8 +64,12 @@ class Planner:
             per_request = _spare_branches(conditions, bare) / conditions.speculating
             return forecast(conditions, kind, width, branch_hit_rate * min(1.0, per_request / 2))
 
+        margin = _SPECULATION_MARGIN
+        if conditions.pass_sizes:
+            margin += _STRAGGLER_MARGIN(conditions.batch)
+
         def merit(option: Forecast) -> float:
-            rate = option.rate * (_SPECULATION_MARGIN if option.kind == "plain" else 1)
+            rate = option.rate * (margin if option.kind == "plain" else 1)
             return rate * (_SWITCH_MARGIN if (option.kind, option.width) == self._current else 1)
 
         kinds: tuple[RoundKind, ...] = (
