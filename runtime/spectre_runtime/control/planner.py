@@ -16,7 +16,7 @@ _SWITCH_MARGIN = 1.02
 _SPECULATION_MARGIN = 1.03
 # Verifying only the surest drafts lets easy requests finish first. The hard ones then run on in a
 # part-empty batch, which a steady-state forecast leaves out, and which costs more in a larger one.
-_STRAGGLER_MARGIN = Curve({4: 0.0, 12: 0.1, 24: 0.1})
+_STRAGGLER_MARGIN = Curve({4: 0.0, 12: 0.1, 24: 0.1})  # the last point keeps it flat beyond
 _NEARLY_AS_GOOD = 0.92
 # Branches must be done before the round is, or they delay the repair of a miss.
 _IDLE_SHARE_FOR_BRANCHES = 0.8
