@@ -91,7 +91,9 @@ def test_branches_are_ready_after_some_rollbacks(tiny, expected):
         assert [tiny.tokens(prompt, 40) for prompt in PROMPTS[:3]] == expected[:3]
         return tiny.status().totals.branch_hits > hits
 
-    eventually(hit, "a rollback finds a branch ready")
+    # Branches use only idle time, and a tiny target's pass is over in a few draft steps.
+    with tiny.slowed(0.1):
+        eventually(hit, "a rollback finds a branch ready")
     tiny.await_empty_kv()
 
 
