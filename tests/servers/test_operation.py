@@ -69,7 +69,7 @@ def pair(model):
 
 
 class TestDetachedInAnAwkwardEnvironment:
-    """One deployment, which the last test stops."""
+    """One deployment, which the last two tests stop and start again."""
 
     @pytest.fixture(scope="class")
     @staticmethod
@@ -84,8 +84,9 @@ class TestDetachedInAnAwkwardEnvironment:
             "SGLANG_PORT": "tcp://127.0.0.1:80",
         }
         flags = ["--port", port, "--api-key", KEY, "--detach", "--json"]
+        start = ["up", *pair, *flags]
         try:
-            started = spectre(environment, "up", *pair, *flags)
+            started = spectre(environment, *start)
             assert started.returncode == 0, started.stderr
             url = f"http://127.0.0.1:{port}"
             headers = auth_headers(KEY)
@@ -94,6 +95,7 @@ class TestDetachedInAnAwkwardEnvironment:
                 httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=120) as http,
             ):
                 yield SimpleNamespace(
+                    start=start,
                     started=started,
                     home=home,
                     port=port,
@@ -203,6 +205,14 @@ class TestDetachedInAnAwkwardEnvironment:
         assert down.result().returncode == 0
         assert await_end(processes, 0)
         assert "Stopped" in up.run("logs", "supervisor").stdout
+
+    def test_a_second_start_reuses_the_costs_and_speculates(self, up):
+        (stored,) = (up.home / "measurements").iterdir()
+        timed = json.loads(stored.read_text())["costs"]["verify_ms"]
+        again = up.run(*up.start)
+        assert again.returncode == 0, again.stderr
+        assert json.loads(again.stdout)["totals"]["accepted"] > 0
+        assert up.client.costs().verify_ms == {int(size): ms for size, ms in timed.items()}
 
 
 def drafting_at(link, model):

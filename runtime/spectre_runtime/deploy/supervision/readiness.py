@@ -17,7 +17,7 @@ from spectre_runtime.telemetry.store import save_costs
 POLL_S = 0.1
 LOCAL_LINK_TIMEOUT_S = 60
 WARM_UP_TOKENS = 24
-REPEAT_WARM_UP_TOKENS = 12  # with saved costs, a start only has to show that it speculates
+REPEAT_WARM_UP_TOKENS = 8  # with saved costs, a start only has to show that it speculates
 # Model-written. Between them they hold text that is easy to draft and text that is hard.
 WARM_UP_PROMPTS = (
     "Question: A train covers 120 km in 2 hours. How fast is it going?\nAnswer: To find",

@@ -14,6 +14,7 @@ from sglang.srt.layers.attention.attention_registry import register_attention_ba
 from sglang.srt.mem_cache.allocation import get_last_loc_torch
 
 from spectre_runtime.engine.arguments import CPU_ATTENTION
+from spectre_runtime.engine.cpu import tokenizer
 from spectre_runtime.engine.cpu.attention import CpuAttention
 
 _LISTEN_TIMEOUT_S = 10
@@ -69,4 +70,6 @@ HOOKS: dict[str, Callable[..., Any]] = {
     "mem_cache.allocation.get_last_loc": _last_slots,
     "entrypoints.engine._set_envs_and_config": _fork_workers,
     "entrypoints.http_server._freeze_gc_after_server_warmup": _once_listening,
+    "entrypoints.engine.Engine._launch_scheduler_processes": tokenizer.load_before_fork,
+    "utils.hf_transformers.tokenizer.get_tokenizer": tokenizer.load_once,
 }

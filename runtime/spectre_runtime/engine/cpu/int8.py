@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
-from sglang.srt.runtime_context import get_model, get_serving
-from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from spectre_runtime.engine.cpu.attention import CpuAttention
 from spectre_runtime.engine.cpu.decoder import Attend, Decoder, fits_decoder
 from spectre_runtime.engine.cpu.kernels import Linear, has_fbgemm, largest_magnitudes, pack_int8
+from spectre_runtime.engine.cpu.tokenizer import served_tokenizer
 
 # Smaller weights stay in the processor's caches, where 8 bits gain nothing.
 _LEAST_PARAMETERS = 20_000_000
@@ -73,10 +72,7 @@ def int8_copy(model: Any) -> Int8Model | None:
         peaks[module] = largest_magnitudes(inputs[_SINK_TOKENS:], 0)
         return linear(inputs, module.weight)
 
-    tokenizer = get_tokenizer(
-        get_serving().tokenizer_path, trust_remote_code=get_model().trust_remote_code
-    )
-    tokens = torch.tensor(tokenizer.encode(_TRIAL_TEXT))
+    tokens = torch.tensor(served_tokenizer().encode(_TRIAL_TEXT))
     positions, attend = torch.arange(len(tokens)), _TrialAttention()
     original = Decoder(model, lambda module: partial(watched, module))
     expected = watched(model.lm_head, original(tokens, positions, attend))[_SINK_TOKENS:]

@@ -42,9 +42,12 @@ class Worker(BaseSpecWorker):
     def start(self, scheduler: Any) -> None:
         spec, widths = self._spec, self._widths
         require_plain_kv(scheduler, spec.model)
-        with trial(self.target_worker, widths, self._verify) as sequence:
-            sequence.check()
-            costs = spec.costs or Costs(verify_ms=sequence.time_passes(self._from_first_rank))
+        costs = spec.costs
+        # Saved costs show that this setup has passed. A GPU's graphs are new at every start.
+        if costs is None or self._device != "cpu":
+            with trial(self.target_worker, widths, self._verify) as sequence:
+                sequence.check()
+                costs = costs or Costs(verify_ms=sequence.time_passes(self._from_first_rank))
         if self._ranks.rank_in_group == 0:
             vocabulary = self.model_runner.model_config.vocab_size
             device = describe_device(spec.device)
