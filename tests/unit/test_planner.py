@@ -123,6 +123,18 @@ def test_a_drafter_that_never_agrees_costs_little(shared):
     assert rate("auto") >= 0.97 * rate("off")
 
 
+def test_the_wait_for_a_shared_drafters_probe_is_counted():
+    target = cpu_pair(Tuning(), agreement=0, shared=True)
+    target.admit(50, 400)
+    for _ in range(50):
+        target.round()
+    waited, speculative = target.totals.seconds.wait, target.totals.rounds["serial"]
+    while target.running:
+        target.round()
+    assert target.totals.rounds["serial"] == speculative
+    assert target.totals.seconds.wait > waited
+
+
 @pytest.mark.parametrize(("to_come", "resumes"), [(6, False), (600, True)])
 def test_a_shared_drafter_catches_up_only_if_the_rest_of_the_answer_pays_for_it(to_come, resumes):
     target = cpu_pair(Tuning(mode="serial"), shared=True)

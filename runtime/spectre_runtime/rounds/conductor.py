@@ -13,8 +13,6 @@ from spectre_runtime.rounds.drafters import Drafters
 from spectre_runtime.rounds.outlook import Outlook
 from spectre_runtime.rounds.tally import Tally
 
-_PROBED_REQUESTS = 2
-
 Groups = dict[TargetEnd, list[Request]]
 
 
@@ -70,9 +68,7 @@ class Conductor:
         if plan.kind == "plain":
             if plan.probe_every and self.tally.round_number % plan.probe_every == 0:
                 settle()
-                # The drafter must read all that a probed request has said since the last time.
-                probed = 1 if self.drafters.any_shares_device else _PROBED_REQUESTS
-                self._probe(requests[:probed], tuning, plan)
+                plain.wait = self._probe(requests[: plan.probed], tuning, plan)
             return plain
         settle()
         groups = self._assign([request for request in requests if request.room], tuning, plan)
@@ -168,8 +164,11 @@ class Conductor:
                 end.sync(kept, order, self.drafters.link.now())
         self.drafters.flush()
 
-    def _probe(self, requests: Sequence[Request], tuning: Tuning, plan: Plan) -> None:
-        """Ask for two guesses: the plain round scores the first, and the second times a step."""
+    def _probe(self, requests: Sequence[Request], tuning: Tuning, plan: Plan) -> float:
+        """Ask for two guesses: the plain round scores the first, and the second times a step.
+
+        Returns the seconds waited.
+        """
         groups = self._assign(requests, tuning, plan)
         for end, group in groups.items():
             if not end.busy:
@@ -177,7 +176,7 @@ class Conductor:
                 order = Order(wait=shared, takes_turns=shared)
                 end.sync([(request, 2) for request in group], order, self.drafters.link.now())
         self.drafters.flush()
-        self.drafters.wait(filter(self.drafters.shares_device, groups), Stage.READY)
+        return self.drafters.wait(filter(self.drafters.shares_device, groups), Stage.READY)
 
     def _order(self, end: TargetEnd, plan: Plan, wait: bool, branches: bool) -> Order:
         return Order(
