@@ -80,7 +80,8 @@ def test_auto_backs_off_from_a_drafter_that_never_agrees_and_comes_back(tiny):
         tiny.tokens(PROMPTS[2], 100)
         return tiny.status().totals.accepted > accepted + 50
 
-    eventually(speculates_again, "auto speculates again")
+    with tiny.slowed(0.03):  # so that drafting pays on any processor
+        eventually(speculates_again, "auto speculates again")
 
 
 def test_branches_are_ready_after_some_rollbacks(tiny, expected):

@@ -150,6 +150,20 @@ def test_a_shared_drafter_catches_up_only_if_the_rest_of_the_answer_pays_for_it(
     assert (target.conductor.plan.kind == "serial") == resumes
 
 
+@pytest.mark.parametrize(("compression", "reads"), [("auto", True), ("off", False)])
+def test_a_shared_drafter_reads_a_long_prompt_only_if_the_answer_pays_for_it(compression, reads):
+    target = cpu_pair(Tuning(mode="serial"), shared=True)
+    target.admit(50, 30)
+    while target.running:
+        target.round()
+    target.conductor.tuning = Tuning(compression=compression)
+    before = target.totals.seconds.draft_prefill
+    target.admit(6000, 64)
+    while target.running:
+        target.round()
+    assert (target.totals.seconds.draft_prefill > before) == reads
+
+
 def test_a_shared_drafter_is_probed_less_where_there_is_less_to_gain():
     def probe_every(seconds_a_token):
         def verify(tokens):

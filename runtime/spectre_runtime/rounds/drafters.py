@@ -48,7 +48,7 @@ class Drafters:
         self, requests: Iterable[Request], tuning: Tuning, critical: bool
     ) -> dict[TargetEnd, list[Request]]:
         """Group the requests that can be drafted for now. Each keeps its drafter while it can."""
-        usable = {end: _capacity(end) for end in self.ends if end.usable}
+        usable = {end: capacity(end) for end in self.ends if end.usable}
         groups: dict[TargetEnd, list[Request]] = {}
         for request in requests:
             end = self._homes.get(request.id)
@@ -121,7 +121,8 @@ class Drafters:
         return end
 
 
-def _capacity(end: TargetEnd) -> int:
+def capacity(end: TargetEnd) -> int:
+    """The most tokens of one request that the drafter can hold."""
     return end.drafter.context - MAX_CHAIN // 2 if end.drafter else 0
 
 

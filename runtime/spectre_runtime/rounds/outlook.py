@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from functools import cache
 
 from spectre_runtime.control.acceptance import Acceptance
-from spectre_runtime.control.compression import SHORT_PROMPT
+from spectre_runtime.control.compression import SHORT_PROMPT, hidden_span
 from spectre_runtime.control.costs import VerifyCosts
 from spectre_runtime.control.forecast import Conditions
 from spectre_runtime.control.planner import Plan, Planner, least_promise
 from spectre_runtime.control.tuning import RoundKind, Tuning
 from spectre_runtime.protocol.request import Request
 from spectre_runtime.protocol.target_end import TargetEnd
-from spectre_runtime.rounds.drafters import Drafters
+from spectre_runtime.rounds.drafters import Drafters, capacity
 from spectre_runtime.rounds.tally import Tally
 from spectre_runtime.telemetry.measurements import Costs
 
@@ -61,7 +61,9 @@ class Outlook:
         epoch = self._tally.round_number // _REPLAN_ROUNDS
         occasion = (tuning, batch, speculating, len(usable), epoch)
         if self._planned is None or self._planned[0] != occasion:
-            self.conditions = self._conditions(usable, requests, batch, context, speculating)
+            self.conditions = self._conditions(
+                tuning, usable, requests, batch, context, speculating
+            )
             hit_rate = _branch_hit_rate(usable) if tuning.branches else None
             self._planned = occasion, self._planner.plan(self.conditions, hit_rate)
         return self._planned[1]
@@ -84,6 +86,18 @@ class Outlook:
             return True
         draft, target = self._tally.t_draft.value, self._tally.t_target.value
         return draft is not None and target is not None and max(2, plan.width) * draft > target
+
+    def to_probe(self, requests: Sequence[Request], tuning: Tuning, plan: Plan) -> list[Request]:
+        """No probe is worth the target's wait while a shared drafter reads a long context."""
+        if self.conditions.shared_device:
+            room = max(map(capacity, self._drafters.ends))
+            requests = [
+                request
+                for request in requests
+                if len(request.tokens) - (request.sent or _hidden(request, tuning, room))
+                <= SHORT_PROMPT
+            ]
+        return list(requests[: plan.probed])
 
     def learn(
         self,
@@ -119,6 +133,7 @@ class Outlook:
 
     def _conditions(
         self,
+        tuning: Tuning,
         usable: Sequence[TargetEnd],
         requests: Sequence[Request],
         batch: int,
@@ -128,6 +143,7 @@ class Outlook:
         agreement_of = self.acceptance.agreement_of
         slowest = max(usable, key=lambda end: end.pace.costs.step(1)).pace
         shared = any(map(self._drafters.shares_device, usable))
+        read = _read_per_answered(requests, tuning, max(map(capacity, usable))) if shared else 0.0
         return Conditions(
             batch=batch,
             speculating=speculating,
@@ -138,11 +154,19 @@ class Outlook:
             shared_device=shared,
             pass_sizes=self._costs.curve.sizes if self._ragged else (),
             doubt=self.acceptance.doubt,
-            reading=slowest.prefill.get(0.0) * _read_per_answered(requests) if shared else 0.0,
+            reading=slowest.prefill.get(0.0) * read,
         )
 
 
-def _read_per_answered(requests: Sequence[Request]) -> float:
+def _hidden(request: Request, tuning: Tuning, room: int) -> int:
+    """Tokens that a drafter on the target's device goes without."""
+    if request.sent:
+        return len(request.hidden)
+    span = hidden_span(tuning, request.prompt, len(request.tokens), room, drafter_is_critical=True)
+    return len(request.tokens if span is None else span)
+
+
+def _read_per_answered(requests: Sequence[Request], tuning: Tuning, room: int) -> float:
     """Tokens that a drafter reads, after compression, for each token of the answers.
 
     Over whole requests, as new ones keep coming. After plain rounds it may be far more: the drafter
@@ -150,10 +174,10 @@ def _read_per_answered(requests: Sequence[Request]) -> float:
     """
     prompts = answers = unread = to_come = 0
     for request in requests:
-        prompt = min(request.prompt, SHORT_PROMPT)
-        prompts += prompt
+        hidden = _hidden(request, tuning, room)
+        prompts += max(0, request.prompt - hidden)
         answers += min(request.limit - request.prompt, _USUAL_ANSWER)
-        unread += len(request.tokens) - (request.sent or request.prompt - prompt)
+        unread += len(request.tokens) - (request.sent or hidden)
         # An answer that has run long is likely to run as long again.
         likely = max(_USUAL_ANSWER, len(request.tokens) - request.prompt)
         to_come += min(request.limit - len(request.tokens), likely)
