@@ -28,6 +28,9 @@ def test_a_frozen_drafter_opens_the_breaker_and_a_thawed_one_closes_it(tiny, exp
     text = take(stream, 5)
     with tiny.frozen_drafter():
         eventually(lambda: tiny.status().drafters[0].breaker != "closed", "the breaker opens")
+        opened = tiny.status().totals.rounds["plain"]
+        # The round whose miss opened it counts its wait only as it ends.
+        eventually(lambda: tiny.status().totals.rounds["plain"] > opened, "that round ends")
         frozen = tiny.status()
         assert frozen.state == "degraded"
         eventually(
