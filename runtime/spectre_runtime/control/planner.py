@@ -24,7 +24,6 @@ _BRANCHES_PER_REQUEST = 11
 _MOST_BRANCHES = 64
 # Of a round's time, what probing a poor drafter may take.
 _PROBE_BUDGET = 0.01
-_PROBED_REQUESTS = 2
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,6 @@ class Plan:
     branches: int = 0
     probe_every: int = 0  # plain rounds between two checks of the drafter's guesses
     expected: Forecast | None = None  # set by the planner alone
-    probed: int = 0  # requests in each check of the drafter's guesses
 
 
 class Planner:
@@ -102,11 +100,9 @@ class Planner:
             return Plan("plain", 1, "batch too large to speculate", expected=expected)
         # A drafter's timings, like its agreement, are only renewed by asking it for something.
         every = _probe_every(conditions, expected, at_best)
-        # The drafter must read all that a probed request has said since the last time.
-        probed = 1 if conditions.shared_device else _PROBED_REQUESTS
         is_slow = self._best(hopeful, None).kind == "plain"
         reason = "drafter is the bottleneck" if is_slow else "drafter rarely agrees"
-        return Plan("plain", 1, reason, probe_every=every, probed=probed, expected=expected)
+        return Plan("plain", 1, reason, probe_every=every, expected=expected)
 
 
 def _probe_every(conditions: Conditions, plain: Forecast, at_best: Forecast) -> int:

@@ -68,8 +68,7 @@ class Conductor:
         if plan.kind == "plain":
             if plan.probe_every and self.tally.round_number % plan.probe_every == 0:
                 settle()
-                probed = self.outlook.to_probe(requests, tuning, plan)
-                plain.wait = self._probe(probed, tuning, plan)
+                plain.wait = self._probe(self.outlook.to_probe(requests, tuning), tuning, plan)
             return plain
         settle()
         groups = self._assign([request for request in requests if request.room], tuning, plan)

@@ -16,6 +16,7 @@ from spectre_runtime.rounds.tally import Tally
 from spectre_runtime.telemetry.measurements import Costs
 
 _REPLAN_ROUNDS = 4
+_PROBED_REQUESTS = 2
 _SURPRISE = 1.5  # a round this much slower than foreseen ends its plan at once
 _HOPED_BRANCH_HIT_RATE = 0.4
 _USUAL_ANSWER = 256  # tokens; most end long before their limit
@@ -87,17 +88,12 @@ class Outlook:
         draft, target = self._tally.t_draft.value, self._tally.t_target.value
         return draft is not None and target is not None and max(2, plan.width) * draft > target
 
-    def to_probe(self, requests: Sequence[Request], tuning: Tuning, plan: Plan) -> list[Request]:
-        """No probe is worth the target's wait while a shared drafter reads a long context."""
-        if self.conditions.shared_device:
-            room = max(map(capacity, self._drafters.ends))
-            requests = [
-                request
-                for request in requests
-                if len(request.tokens) - (request.sent or _hidden(request, tuning, room))
-                <= SHORT_PROMPT
-            ]
-        return list(requests[: plan.probed])
+    def to_probe(self, requests: Sequence[Request], tuning: Tuning) -> Sequence[Request]:
+        """The target waits while a shared drafter reads, so that gets one request, a short one."""
+        if not self.conditions.shared_device:
+            return requests[:_PROBED_REQUESTS]
+        room = max(map(capacity, self._drafters.ends))
+        return [r for r in requests if _unread(r, _hidden(r, tuning, room)) <= SHORT_PROMPT][:1]
 
     def learn(
         self,
@@ -166,6 +162,10 @@ def _hidden(request: Request, tuning: Tuning, room: int) -> int:
     return len(request.tokens if span is None else span)
 
 
+def _unread(request: Request, hidden: int) -> int:
+    return len(request.tokens) - (request.sent or hidden)
+
+
 def _read_per_answered(requests: Sequence[Request], tuning: Tuning, room: int) -> float:
     """Tokens that a drafter reads, after compression, for each token of the answers.
 
@@ -177,7 +177,7 @@ def _read_per_answered(requests: Sequence[Request], tuning: Tuning, room: int) -
         hidden = _hidden(request, tuning, room)
         prompts += max(0, request.prompt - hidden)
         answers += min(request.limit - request.prompt, _USUAL_ANSWER)
-        unread += len(request.tokens) - (request.sent or hidden)
+        unread += _unread(request, hidden)
         # An answer that has run long is likely to run as long again.
         likely = max(_USUAL_ANSWER, len(request.tokens) - request.prompt)
         to_come += min(request.limit - len(request.tokens), likely)
