@@ -86,9 +86,18 @@ DrainTimeout = Annotated[
 ]
 Detach = Annotated[bool, flag(LIFECYCLE, None, "Return once ready.", "--detach", "-d")]
 DryRun = Annotated[bool, flag(LIFECYCLE, None, "Print the plan and start nothing.", "--dry-run")]
+AssumeGpus = Annotated[
+    Value,
+    flag(
+        PLACEMENT,
+        "GPUS",
+        "Plan for these GPUs instead of this machine's, such as 2xH100 or 4x48GiB. "
+        "`up` takes it only with --dry-run.",
+    ),
+]
 Json = Annotated[bool, flag(LIFECYCLE, None, "Print the result alone, as JSON.", "--json")]
 
 
 def setting_flags(context: typer.Context) -> dict[str, Any]:
-    actions = ("profile", "detach", "dry_run", "as_json")
+    actions = ("profile", "detach", "dry_run", "assume_gpus", "as_json")
     return {name: value for name, value in context.params.items() if name not in actions}

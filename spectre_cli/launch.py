@@ -14,12 +14,14 @@ from spectre_cli.printing import print_json, say, stderr
 from spectre_cli.settings import Resolved, resolve_up
 from spectre_runtime.client import Client
 from spectre_runtime.deploy.models.files import Report, fetch_weights
+from spectre_runtime.deploy.placement.assumed import assumed_node
 from spectre_runtime.deploy.plan import Launch
 from spectre_runtime.deploy.planning import plan_drafter, plan_up
 from spectre_runtime.deploy.ports import next_free_port, promised_ports
 from spectre_runtime.deploy.settings import DrafterSettings, ServerSettings, UpSettings
 from spectre_runtime.deploy.supervision.background import BackgroundSupervisor
 from spectre_runtime.deploy.supervision.supervisor import Supervisor
+from spectre_runtime.errors import UsageError
 
 
 def start(
@@ -28,11 +30,18 @@ def start(
     detach: bool,
     dry_run: bool,
     as_json: bool,
+    assume_gpus: str | None = None,
 ) -> None:
     settings = resolved.settings
     _hide_from_process_list(settings.api_key)
     report = _progress()
-    launch = plan_up(settings) if isinstance(settings, UpSettings) else plan_drafter(settings)
+    if assume_gpus is not None and not dry_run:
+        raise UsageError("--assume-gpus only plans. Add --dry-run, or drop it to use this machine.")
+    if isinstance(settings, UpSettings):
+        node = None if assume_gpus is None else assumed_node(assume_gpus, settings)
+        launch = plan_up(settings, node)
+    else:
+        launch = plan_drafter(settings)
     if dry_run:
         if as_json:
             print_json({"settings": resolved.shown(), "plan": launch.plan})
@@ -76,6 +85,8 @@ def temporary_deployment(
 
 def _prepare(launch: Launch, settings: ServerSettings, report: Report) -> None:
     plan_view.show_start(launch.plan, settings)
+    if launch.toolchain:
+        launch.toolchain.prepare()
     for model in launch.models:
         fetch_weights(model, report)
 

@@ -12,7 +12,7 @@ from spectre_runtime.deploy.link import is_loopback
 from spectre_runtime.deploy.placement.cpu import memory_warning
 from spectre_runtime.deploy.plan import Launch, Plan
 from spectre_runtime.deploy.settings import ServerSettings
-from spectre_runtime.deploy.units import commas
+from spectre_runtime.deploy.units import commas, gib
 
 
 def placement_lines(plan: Plan) -> list[str]:
@@ -32,9 +32,15 @@ def show_dry_run(plan: Plan, settings: Mapping[str, Mapping[str, object]]) -> No
             f"  {key:<20} {value:<40} {entry['source']}",
             "dim" if entry["source"] == "default" else None,
         )
-    say("\nPlacement", "bold")
+    assumed = f", on assumed GPUs ({plan.assumed_gpus})" if plan.assumed_gpus else ""
+    say(f"\nPlacement{assumed}", "bold")
     for line in placement_lines(plan):
         say(f"  {line}")
+    if on_gpus := [worker for worker in plan.workers if worker.placement.gpus]:
+        each = ", ".join(f"{w.name} {gib(w.placement.working_bytes)}" for w in on_gpus)
+        say(f"  Estimated working memory on each GPU: {each}")
+    for warning in plan.warnings:
+        say(f"  warning: {warning}", "yellow")
     for worker in plan.workers:
         say(f"\nCommand for the {worker.name}", "bold")
         for name, value in worker.command.variables.items():
@@ -45,7 +51,7 @@ def show_dry_run(plan: Plan, settings: Mapping[str, Mapping[str, object]]) -> No
 def show_start(plan: Plan, settings: ServerSettings) -> None:
     for line in placement_lines(plan):
         say(line, to=stderr)
-    warnings = [memory_warning(worker.placement for worker in plan.workers)]
+    warnings = [*plan.warnings, memory_warning(worker.placement for worker in plan.workers)]
     if not settings.api_key and not is_loopback(settings.host):
         warnings.append(
             f"Anyone who can reach {settings.host} can use and reconfigure these servers. "

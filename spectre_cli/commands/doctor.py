@@ -6,7 +6,7 @@ import typer
 
 from spectre_cli import flags
 from spectre_cli.connect import JsonOption
-from spectre_cli.flags import MODELS, Value, Values, flag
+from spectre_cli.flags import MODELS, PLACEMENT, SERVING, Value, Values, flag
 from spectre_cli.printing import print_json, say, stderr, stdout
 
 _STYLES = {"ok": None, "warning": "yellow", "failed": "bold red"}
@@ -18,20 +18,32 @@ def doctor(
     profile: flags.Profile = None,
     quick: Annotated[bool, typer.Option("--quick", help="Skip importing SGLang.")] = False,
     as_json: JsonOption = False,
+    assume_gpus: flags.AssumeGpus = None,
+    tp: Annotated[Value, flag(PLACEMENT, "N", "Check this tensor-parallel size.")] = None,
+    context_length: flags.ContextLength = None,
+    target_args: Annotated[
+        Values, flag(SERVING, "FLAGS", "Check these flags for the target's SGLang server.")
+    ] = None,
+    draft_args: Annotated[Values, flag(SERVING, "FLAGS", "The same for each drafter.")] = None,
 ) -> None:
     """Check this machine and installation. Exits with 1 if a check fails.
 
     \b
     spectre doctor
     spectre doctor --profile qwen3-32b
+    spectre doctor --profile qwen3-32b --assume-gpus 2xH100
     """
     from spectre_cli.settings import resolve_up
     from spectre_runtime.deploy.checks import examine
+    from spectre_runtime.deploy.placement.assumed import assumed_node
     from spectre_runtime.deploy.placement.node import this_node
 
-    settings = resolve_up({"target": target, "draft": draft}, profile).settings
+    given = {"target": target, "draft": draft, "tp": tp, "context_length": context_length}
+    given |= {"target_args": target_args, "draft_args": draft_args}
+    settings = resolve_up(given, profile).settings
+    node = this_node() if assume_gpus is None else assumed_node(assume_gpus, settings)
     findings = []
-    for finding in examine(this_node(), settings, with_engine=not quick):
+    for finding in examine(node, settings, with_engine=not quick):
         findings.append(finding)
         text = finding.text.replace("\n", "\n" + " " * 19)
         line = f"{finding.verdict:<8}{finding.check:<11}{text}"

@@ -132,17 +132,18 @@ def up(
     detach: flags.Detach = False,
     dry_run: flags.DryRun = False,
     as_json: flags.Json = False,
+    assume_gpus: flags.AssumeGpus = None,
 ) -> None:
     """Start a target and its drafters, measure them, and serve until stopped.
 
     \b
     spectre up
     spectre up --target Qwen3-32B --draft Qwen3-0.6B
-    spectre up --profile qwen3-235b --dry-run
+    spectre up --profile qwen3-235b --dry-run --assume-gpus 8xH200
     spectre up --draft-endpoint tcp://10.0.0.7:30100 --link-secret-file key
     """
     from spectre_cli.launch import start
     from spectre_cli.settings import resolve_up
 
     resolved = resolve_up(flags.setting_flags(context), profile)
-    start(resolved, detach=detach, dry_run=dry_run, as_json=as_json)
+    start(resolved, detach=detach, dry_run=dry_run, as_json=as_json, assume_gpus=assume_gpus)

@@ -20,7 +20,7 @@ from spectre_runtime.deploy.placement.node import Node
 from spectre_runtime.deploy.runs import runs_folder
 from spectre_runtime.deploy.settings import UpSettings
 from spectre_runtime.deploy.supervision.diagnosis import diagnose
-from spectre_runtime.deploy.support import check_sglang_version
+from spectre_runtime.deploy.support import check_arguments, check_sglang_version
 from spectre_runtime.deploy.units import GIB, gib
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.worker_spec import SGLANG_VERSION
@@ -45,8 +45,13 @@ class EngineReport(msgspec.Struct):
 
 def examine(node: Node, settings: UpSettings, with_engine: bool = True) -> Iterator[Finding]:
     yield _versions()
-    yield from _devices(node)
-    yield _state_folder()
+    if node.assumed:
+        yield _assumed_gpus(node)
+    else:
+        yield from _devices(node)
+        yield from _build_tools(node, settings)
+        yield _state_folder()
+    yield from _arguments(settings)
     yield from _models(node, settings)
     if with_engine:
         yield from _engine(node)
@@ -72,6 +77,8 @@ def _devices(node: Node) -> Iterator[Finding]:
         text = f"None is visible ({node.why_no_gpu}), so models run on the CPU. {remedy}"
         yield Finding("gpu", "warning", text)
         return
+    for why in node.unusable:
+        yield Finding("gpu", "warning", f"{why}.")
     cuda = node.cuda_version or 0
     driver = f"{node.driver}, for CUDA up to {cuda // 1000}.{cuda % 1000 // 10}"
     if cuda >= NEEDED_CUDA:
@@ -93,6 +100,31 @@ def _devices(node: Node) -> Iterator[Finding]:
         yield Finding("shm", "warning", text)
 
 
+def _assumed_gpus(node: Node) -> Finding:
+    text = (
+        f"Assumed: {node.assumed}, idle, with {gib(node.gpus[0].free)} free on each. "
+        "Run `spectre doctor` on the real node to check its driver and build tools."
+    )
+    return Finding("gpu", "ok", text)
+
+
+def _build_tools(node: Node, settings: UpSettings) -> Iterator[Finding]:
+    if node.toolchain and settings.device != "cpu":
+        for tool in node.toolchain.tools:
+            if tool.missing:
+                yield Finding(tool.name, "failed", tool.text)
+            else:
+                yield Finding(tool.name, "warning" if tool.doubtful else "ok", tool.text)
+
+
+def _arguments(settings: UpSettings) -> Iterator[Finding]:
+    for arguments, role in ((settings.target_args, "target"), (settings.draft_args, "drafter")):
+        try:
+            check_arguments(arguments, role)
+        except SpectreError as error:
+            yield Finding("arguments", "failed", str(error))
+
+
 def _state_folder() -> Finding:
     folder = runs_folder()
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
@@ -106,7 +138,8 @@ def _models(node: Node, settings: UpSettings) -> Iterator[Finding]:
     for name in (settings.target, *settings.draft):
         try:
             model = open_model(name)
-            if missing := sum(model.to_download.values()):
+            missing = sum(model.to_download.values())
+            if missing and not node.assumed:
                 hub.check_room(model.name, model.folder, missing)
             where = f"{gib(missing)} to download" if missing else f"in {model.folder}"
             yield Finding("model", "ok", f"{model.name}, {where}")
@@ -119,6 +152,8 @@ def _models(node: Node, settings: UpSettings) -> Iterator[Finding]:
             places = place_pair(node, settings, models)
             for model, place in zip(models, places, strict=True):
                 yield Finding("placement", "ok", f"{model.name} on {place.describe()}")
+                if place.caution:
+                    yield Finding("placement", "warning", place.caution)
             if warning := memory_warning(places):
                 yield Finding("placement", "warning", warning)
         except SpectreError as error:
@@ -149,6 +184,6 @@ def judge_engine(report: EngineReport, node: Node) -> Iterator[Finding]:
         yield Finding("hooks", "failed", f"SGLang lacks {', '.join(report.hooks)}. {REINSTALL}")
     else:
         yield Finding("hooks", "ok", "SGLang has every function that spectre hooks")
-    if node.gpus and not report.cuda:
+    if node.gpus and not node.assumed and not report.cuda:
         text = f"torch {report.torch} cannot use the GPU. Install its CUDA build; check the driver."
         yield Finding("torch", "failed", text)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from spectre_runtime.deploy.link import SECRET_VARIABLE
 from spectre_runtime.deploy.placement.demand import Placement
 from spectre_runtime.deploy.settings import ServerSettings
+from spectre_runtime.deploy.toolchain import Toolchain
 from spectre_runtime.deploy.units import commas
 from spectre_runtime.worker_spec import (
     API_KEY_VARIABLE,
@@ -21,8 +22,6 @@ from spectre_runtime.worker_spec import (
 )
 
 _NOT_INHERITED = (API_KEY_VARIABLE, LINK_SECRET_VARIABLE, SECRET_VARIABLE, "SPECTRE_API_KEY")
-# On a shared GPU a drafter has little working memory, so it captures fewer graphs.
-_GUEST_ARGUMENTS = ("--cuda-graph-max-bs-decode", "128")
 _CPU_TUNING = {
     # Every pass streams all the weights, which huge pages make cheaper.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
@@ -65,6 +64,7 @@ def worker_command(
     port: int,
     extra: Sequence[str] = (),
     front: bool = True,
+    toolchain: Toolchain | None = None,
 ) -> WorkerCommand:
     """`front`: the settings' name, context length and memory fraction are meant for this worker."""
     options = {
@@ -84,9 +84,12 @@ def worker_command(
             argv += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
     if not (place.device == "cuda" if settings.overlap is None else settings.overlap):
         argv.append("--disable-overlap-schedule")
-    if place.gpus and place.shared and not front:
-        argv += _GUEST_ARGUMENTS
+    argv += place.arguments
+    if place.tp > 1 and not all(gpu.index_is_ordinal for gpu in place.gpus):
+        argv.append("--disable-custom-all-reduce")  # it cannot read a mask of UUIDs
     variables = _gpu_variables(place) if place.gpus else _cpu_variables(place, port)
+    if place.gpus and toolchain:
+        variables |= toolchain.variables
     variables |= _local_variables(settings.host, os.environ)
     # Torch's TCP rendezvous listens on every interface, with no password. A file has permissions.
     rendezvous = f"{spec.run_dir}/{os.urandom(4).hex()}.rendezvous"
@@ -112,11 +115,18 @@ def _cpu_variables(place: Placement, port: int) -> dict[str, str]:
 def _gpu_variables(place: Placement) -> dict[str, str]:
     variables = {
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # the order in which NVML numbered them
-        "CUDA_VISIBLE_DEVICES": commas(gpu.mask_entry for gpu in place.gpus),
+        "CUDA_VISIBLE_DEVICES": commas(_device_mask(place)),
     }
     if place.tp > 1:  # placement has allowed for the fullest rank
         variables["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
     return variables
+
+
+def _device_mask(place: Placement) -> list[str]:
+    """A UUID means one GPU to NVML and CUDA alike, but SGLang's all-reduce reads only numbers."""
+    if place.tp > 1 and all(gpu.index_is_ordinal for gpu in place.gpus):
+        return [gpu.mask_entry for gpu in place.gpus]
+    return [gpu.uuid or gpu.label for gpu in place.gpus]
 
 
 def _local_variables(host: str, inherited: Mapping[str, str]) -> dict[str, str]:

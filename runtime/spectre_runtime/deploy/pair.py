@@ -7,6 +7,7 @@ from importlib import metadata
 
 import msgspec
 
+from spectre_runtime.control.widths import graph_widths
 from spectre_runtime.deploy.models.architecture import unsupported_model
 from spectre_runtime.deploy.models.files import Model, open_model
 from spectre_runtime.deploy.models.vocabulary import check_pair, read_vocabulary
@@ -16,29 +17,43 @@ from spectre_runtime.deploy.placement.footprint import footprint
 from spectre_runtime.deploy.placement.gpu import place_on_gpus
 from spectre_runtime.deploy.placement.node import Node
 from spectre_runtime.deploy.settings import UpSettings
+from spectre_runtime.deploy.support import check_target_kv_dtype
+from spectre_runtime.errors import UsageError
 
 
 def read_pair(settings: UpSettings) -> tuple[list[Model], str]:
     """The target and its local drafters, and the fingerprint of the tokenizer that they share."""
-    models = [open_supported(name) for name in (settings.target, *settings.draft)]
+    models = [open_supported(settings.target, as_target=True), *map(open_supported, settings.draft)]
     vocabulary = read_vocabulary(models[0])
     for drafter in models[1:]:
         check_pair(vocabulary, read_vocabulary(drafter))
     return models, vocabulary.fingerprint()
 
 
-def open_supported(name: str) -> Model:
+def open_supported(name: str, as_target: bool = False) -> Model:
     model = open_model(name)
-    if model.architecture.unsupported:
-        raise unsupported_model(model.name, model.architecture.unsupported)
+    shape = model.architecture
+    if as_target and shape.refused_family:
+        raise UsageError(
+            f"{model.name} is {shape.refused_family}, for which SGLang allows only its own "
+            "speculative algorithms. Serve it with plain SGLang."
+        )
+    if shape.unsupported:
+        raise unsupported_model(model.name, shape.unsupported)
+    if shape.mrope:
+        raise UsageError(
+            f"{model.name} uses M-RoPE, the multimodal positions of Qwen2-VL and its successors, "
+            "which spectre does not support. Use a text model, or serve this one with plain SGLang."
+        )
     return model
 
 
 def place_pair(node: Node, settings: UpSettings, models: Sequence[Model]) -> list[Placement]:
     target, *drafters = models
     device = pair_device(node, settings)
+    widths = graph_widths(settings.max_gamma, settings.tuning().gamma)
     demand = Demand(
-        target=footprint(target, device, settings.target_args, settings.context_length),
+        target=footprint(target, device, settings.target_args, settings.context_length, widths),
         drafters=tuple(footprint(model, device, settings.draft_args) for model in drafters),
         tp=settings.tp,
         target_gpus=settings.target_gpus,
@@ -48,7 +63,10 @@ def place_pair(node: Node, settings: UpSettings, models: Sequence[Model]) -> lis
         mem_fraction=settings.mem_fraction_static,
         int8_drafts=settings.int8_drafts,
     )
-    return place_models(node, device, demand)
+    places = place_models(node, device, demand)
+    capability = min((gpu.capability for gpu in places[0].gpus), default=0)
+    check_target_kv_dtype(settings.target_args, capability)
+    return places
 
 
 def pair_device(node: Node, settings: UpSettings) -> str:
@@ -63,7 +81,7 @@ def setup_key(
     node: Node, settings: UpSettings, models: Sequence[Model], places: Sequence[Placement]
 ) -> str:
     """Equal for two starts whose measured costs should be equal."""
-    facts = [
+    facts: list[object] = [
         [metadata.version(package) for package in ("spectre-cli", "sglang", "torch")],
         [node.cpu_name, node.driver, os.environ.get("TRITON_INTERPRET")],
         [(str(model.folder), model.architecture, model.stored_bytes) for model in models],
@@ -73,4 +91,6 @@ def setup_key(
     ]
     if not settings.int8_drafts:  # only then, so that saved measurements keep their keys
         facts.append(["no int8 drafts"])
+    if economies := [place.arguments for place in places if place.arguments]:
+        facts.append(economies)
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]

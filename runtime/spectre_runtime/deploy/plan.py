@@ -8,6 +8,7 @@ from spectre_runtime.control.tuning import Tuning
 from spectre_runtime.deploy.command import Secrets, WorkerCommand
 from spectre_runtime.deploy.models.files import Model
 from spectre_runtime.deploy.placement.demand import Placement
+from spectre_runtime.deploy.toolchain import Toolchain
 from spectre_runtime.telemetry.record import Role
 
 
@@ -36,6 +37,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     drain_timeout: float
     drafter_wait: float = 0
     hang_timeout: float = 0
+    assumed_gpus: str | None = None  # a plan for GPUs that this machine lacks is never started
+    warnings: tuple[str, ...] = ()
 
     @property
     def front(self) -> WorkerPlan:
@@ -52,3 +55,4 @@ class Launch(Struct, frozen=True):
     plan: Plan
     secrets: Secrets
     models: tuple[Model, ...] = ()  # whose weights must be fetched first
+    toolchain: Toolchain | None = None  # which must be prepared first

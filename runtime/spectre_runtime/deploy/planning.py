@@ -1,5 +1,6 @@
 """From settings to a plan. The cheapest checks come first, so a mistake is reported at once."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from spectre_runtime.deploy.command import Secrets, WorkerCommand, worker_command
@@ -22,6 +23,7 @@ from spectre_runtime.deploy.ports import http_url, next_free_port, promised_port
 from spectre_runtime.deploy.runs import new_run_folder, short_name
 from spectre_runtime.deploy.settings import DrafterSettings, ServerSettings, UpSettings
 from spectre_runtime.deploy.support import check_arguments, check_sglang_version
+from spectre_runtime.deploy.toolchain import Toolchain
 from spectre_runtime.errors import UsageError
 from spectre_runtime.telemetry.store import load_costs
 from spectre_runtime.worker_spec import DrafterSpec, PlainSpec, TargetSpec
@@ -34,9 +36,10 @@ def plan_up(settings: UpSettings, node: Node | None = None) -> Launch:
     check_arguments(settings.draft_args, "drafter")
     secrets = Secrets(settings.api_key, read_secret(settings.link_secret_file))
     remote = _remote_drafters(settings, secrets)
-    target_port, *draft_ports = _ports(settings)
+    target_port, *draft_ports = (_assumed_ports if node and node.assumed else _ports)(settings)
     node = node or this_node()
-    pair_device(node, settings)  # a missing GPU is reported before the hub is asked anything
+    # A missing GPU or build tool is reported before the hub is asked anything.
+    toolchain = _required_toolchain(node, pair_device(node, settings))
 
     models, fingerprint = read_pair(settings)
     target, *drafters = models
@@ -48,7 +51,7 @@ def plan_up(settings: UpSettings, node: Node | None = None) -> Launch:
     for number, (model, place) in enumerate(zip(drafters, places[1:], strict=True)):
         name = f"drafter-{number + 1}" if number else "drafter"
         seat = (name, f"ipc://{short_dir}/{name}.sock", draft_ports[number])
-        local.append(_drafter(settings, model, place, short_dir, fingerprint, *seat))
+        local.append(_drafter(settings, model, place, short_dir, fingerprint, *seat, toolchain))
 
     key = setup_key(node, settings, models, places)
     spec = TargetSpec(
@@ -72,7 +75,13 @@ def plan_up(settings: UpSettings, node: Node | None = None) -> Launch:
         url=http_url(settings.host, target_port),
         placement=places[0],
         command=worker_command(
-            spec, target.folder, places[0], settings, port=target_port, extra=settings.target_args
+            spec,
+            target.folder,
+            places[0],
+            settings,
+            port=target_port,
+            extra=settings.target_args,
+            toolchain=toolchain,
         ),
     )
     plan = Plan(
@@ -87,8 +96,10 @@ def plan_up(settings: UpSettings, node: Node | None = None) -> Launch:
         drain_timeout=settings.drain_timeout,
         drafter_wait=settings.drafter_wait,
         hang_timeout=settings.hang_timeout,
+        assumed_gpus=node.assumed,
+        warnings=_warnings(node, places, toolchain),
     )
-    return Launch(plan, secrets, tuple(models))
+    return Launch(plan, secrets, tuple(models), toolchain)
 
 
 def plan_drafter(settings: DrafterSettings, node: Node | None = None) -> Launch:
@@ -105,6 +116,7 @@ def plan_drafter(settings: DrafterSettings, node: Node | None = None) -> Launch:
     fingerprint = read_vocabulary(model).fingerprint()
     node = node or this_node()
     device = choose_device(node, settings.device, bool(settings.draft_gpus))
+    toolchain = _required_toolchain(node, device)
     demand = Demand(
         target=None,
         drafters=(footprint(model, device, settings.draft_args, settings.context_length),),
@@ -120,23 +132,35 @@ def plan_drafter(settings: DrafterSettings, node: Node | None = None) -> Launch:
         run_dir=str(run_dir),
         short_dir=str(short_dir),
         workers=(
-            _drafter(settings, model, place, short_dir, fingerprint, "drafter", listen, port),
+            _drafter(
+                settings, model, place, short_dir, fingerprint, "drafter", listen, port, toolchain
+            ),
         ),
         start_timeout=settings.start_timeout,
         drain_timeout=settings.drain_timeout,
+        warnings=_warnings(node, [place], toolchain),
     )
-    return Launch(plan, secrets, (model,))
+    return Launch(plan, secrets, (model,), toolchain)
 
 
 def plain_command(settings: UpSettings, run_dir: Path) -> WorkerCommand:
     """The target alone with no speculative algorithm, placed as `up` would: the baseline."""
     models, _ = read_pair(settings)
-    model, place = models[0], place_pair(this_node(), settings, models)[0]
+    node = this_node()
+    model, place = models[0], place_pair(node, settings, models)[0]
+    if toolchain := _required_toolchain(node, place.device):
+        toolchain.prepare()
     spec = PlainSpec(
         model=model.name, device=place.device, run_dir=str(run_dir), cpu_kernel=settings.cpu_kernel
     )
     return worker_command(
-        spec, model.folder, place, settings, port=settings.port, extra=settings.target_args
+        spec,
+        model.folder,
+        place,
+        settings,
+        port=settings.port,
+        extra=settings.target_args,
+        toolchain=toolchain,
     )
 
 
@@ -149,6 +173,7 @@ def _drafter(
     name: str,
     listen: str,
     port: int,
+    toolchain: Toolchain | None,
 ) -> WorkerPlan:
     alone = isinstance(settings, DrafterSettings)
     spec = DrafterSpec(
@@ -172,8 +197,32 @@ def _drafter(
         endpoint=listen,
         placement=place,
         command=worker_command(
-            spec, model.folder, place, settings, port=port, extra=settings.draft_args, front=alone
+            spec,
+            model.folder,
+            place,
+            settings,
+            port=port,
+            extra=settings.draft_args,
+            front=alone,
+            toolchain=toolchain,
         ),
+    )
+
+
+def _required_toolchain(node: Node, device: str) -> Toolchain | None:
+    if device != "cuda" or not node.toolchain:
+        return None
+    node.toolchain.require()
+    return node.toolchain
+
+
+def _warnings(
+    node: Node, places: Sequence[Placement], toolchain: Toolchain | None
+) -> tuple[str, ...]:
+    return (
+        *(f"{why}." for why in node.unusable),
+        *(toolchain.warnings() if toolchain else ()),
+        *(place.caution for place in places if place.caution),
     )
 
 
@@ -186,6 +235,17 @@ def _remote_drafters(settings: UpSettings, secrets: Secrets) -> tuple[str, ...]:
     protected = bool(secrets.link) or settings.allow_insecure_link
     given = settings.draft_endpoint
     return tuple({link_address(a, "--draft-endpoint", protected=protected): 0 for a in given})
+
+
+def _assumed_ports(settings: UpSettings) -> list[int]:
+    """Those that an idle node would give. This machine's addresses and ports do not matter."""
+    if settings.draft and settings.draft_port == settings.port:
+        raise UsageError(f"--port and --draft-port are both {settings.port}. Change one of them.")
+    following = range(settings.draft_port or settings.port + 1, 65536)
+    ports = [port for port in following[: len(settings.draft) + 1] if port != settings.port]
+    if len(ports) < len(settings.draft):
+        raise UsageError("No port is left for a drafter. Name a lower one with --draft-port.")
+    return [settings.port, *ports[: len(settings.draft)]]
 
 
 def _ports(settings: UpSettings) -> list[int]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from importlib import metadata
 
+from spectre_runtime.deploy.sglang_flags import SglangFlags
 from spectre_runtime.errors import SpectreError, UsageError
 from spectre_runtime.worker_spec import SGLANG_VERSION
 
@@ -24,6 +25,17 @@ UNSUPPORTED = {
     "TLS in the worker (end it at a proxy)": "--ssl-*",
 }
 UNSUPPORTED_IN_DRAFTER = {"tensor parallelism for a drafter": "--tp-size --tensor-parallel-size"}
+# SGLang refuses these in a server that speculates with a plugin's algorithm, as the target does.
+REFUSED_WITH_SPECULATION = {
+    "mixed chunks": "--enable-mixed-chunk",
+    "LMCache": "--enable-lmcache",
+    "unified memory": "--enable-unified-memory",
+    "KV sharding": "--enable-kv-cache-sharding",
+    "sequence-parallel layer norms": "--enable-layernorm-sp",
+    "distributed-weight data parallelism": "--dwdp-size",
+    "the weight cache": "--weight-cache-mode",
+    "auxiliary hidden states": "--enable-return-aux-hidden-states",
+}
 
 # Placement, probes or the pair check depend on these, so they go through spectre's own settings.
 MANAGED = {
@@ -37,7 +49,7 @@ MANAGED = {
     "--profile": "--config",
 }
 
-_SWITCHED_OFF = ("1", "null")  # as in `--pp-size 1` and `--disaggregation-mode null`
+_SWITCHED_OFF = ("1", "null", "off")  # as in `--pp-size 1` and `--disaggregation-mode null`
 
 
 def check_sglang_version() -> None:
@@ -66,6 +78,32 @@ def check_arguments(arguments: Sequence[str], role: str) -> None:
             )
         if not feature and (setting := _find(flag, MANAGED)):
             raise UsageError(f"Remove {flag} from {where}, and use spectre's own {setting}.")
+    if role == "target":
+        _check_speculation_allows(arguments)
+
+
+def check_target_kv_dtype(arguments: Sequence[str], capability: int) -> None:
+    """SGLang has NVFP4 KV for compute capabilities 10 and 12, and on 10 not for a plugin."""
+    if SglangFlags(tuple(arguments)).text("--kv-cache-dtype") == "nvfp4" and capability // 10 != 12:
+        raise UsageError(
+            "SGLang refuses an NVFP4 KV cache under spectre's speculation, except on GPUs of "
+            "compute capability 12. Use --kv-cache-dtype fp8_e4m3 in --target-args."
+        )
+
+
+def _check_speculation_allows(arguments: Sequence[str]) -> None:
+    for flag, value in flag_values(arguments).items():
+        if (feature := _find(flag, REFUSED_WITH_SPECULATION)) and value not in _SWITCHED_OFF:
+            raise _refused_with_speculation(feature, flag)
+    if SglangFlags(tuple(arguments)).text("--attention-backend") == "flex_attention":
+        raise _refused_with_speculation("FlexAttention", "--attention-backend flex_attention")
+
+
+def _refused_with_speculation(feature: str, flag: str) -> UsageError:
+    return UsageError(
+        f"SGLang refuses {feature} under spectre's speculation. Remove {flag} from --target-args, "
+        "or serve with plain SGLang."
+    )
 
 
 def flag_values(arguments: Sequence[str]) -> dict[str, str | None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+MIB = 2**20
 GIB = 2**30
 
 

@@ -25,6 +25,8 @@ QWEN3_06B = shape(1024, 28, 16, 8, 3072, head_dim=128, tie_word_embeddings=True)
 QWEN3_235B = shape(
     4096, 94, 64, 4, 12288, head_dim=128, num_experts=128, moe_intermediate_size=1536
 )
+QWEN3_30B = shape(2048, 48, 32, 4, 6144, head_dim=128, num_experts=128, moe_intermediate_size=768)
+BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 SMOLLM2 = {"vocab_size": 49152, "max_position_embeddings": 8192, "tie_word_embeddings": True}
 SMOLLM2_17B = shape(2048, 24, 32, 32, 8192, **SMOLLM2)
 SMOLLM2_135M = shape(576, 30, 9, 3, 1536, **SMOLLM2)
@@ -43,9 +45,10 @@ def model_folder(folder, config, vocabulary=VOCABULARY, added=(), stored_bytes=N
     return str(folder)
 
 
-def gpu(index, total_gib=80, used_gib=0.8, uuid=None):
+def gpu(index, total_gib=80, used_gib=0.8, uuid=None, capability=90):
     free = int((total_gib - used_gib) * GIB)
-    return Gpu(index, uuid or f"GPU-{index}{index}aa-bb", "Described", total_gib * GIB, free)
+    uuid = uuid or f"GPU-{index}{index}aa-bb"
+    return Gpu(index, uuid, "Described", total_gib * GIB, free, capability)
 
 
 def node(*gpus, cores=2, memory_gib=24):

@@ -4,13 +4,17 @@ import pynvml
 import pytest
 
 from spectre_runtime.deploy.checks import EngineReport, examine, judge_engine
+from spectre_runtime.deploy.placement import node as node_module
 from spectre_runtime.deploy.placement.node import this_node
 from spectre_runtime.deploy.settings import UpSettings
+from spectre_runtime.deploy.toolchain import Toolchain
 from spectre_runtime.deploy.units import GIB
+from spectre_runtime.errors import UsageError
 from tests.unit.deploy.described import QWEN3_06B, QWEN3_32B, gpu_node, node
 
 WHOLE = ["GPU-a0", "GPU-b1", "GPU-b2", "GPU-c3"]
 SLICES = ["MIG-d0", "MIG-e1"]
+HANDLES = [*WHOLE, "GPU-parent"]
 
 
 @pytest.fixture
@@ -33,16 +37,21 @@ def nvml(monkeypatch):
         "SystemGetDriverVersion": lambda: "570.1",
         "SystemGetCudaDriverVersion": lambda: 12080,
         "DeviceGetCount": lambda: 5,
-        "DeviceGetHandleByIndex": [*WHOLE, "GPU-parent"].__getitem__,
+        "DeviceGetHandleByIndex": HANDLES.__getitem__,
         "DeviceGetMigMode": mig_mode,
         "DeviceGetMaxMigDeviceCount": lambda handle: 7,
         "DeviceGetMigDeviceHandleByIndex": mig_instance,
         "DeviceGetUUID": lambda handle: handle,
+        "DeviceGetCudaComputeCapability": lambda handle: (9, 0),
+        "DeviceGetPciInfo": lambda handle: SimpleNamespace(
+            domain=0, bus=HANDLES.index(handle), device=0
+        ),
         "DeviceGetName": lambda handle: "Described",
         "DeviceGetMemoryInfo": lambda handle: SimpleNamespace(total=80 * GIB, free=79 * GIB),
     }
     for name, function in functions.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", function)
+    monkeypatch.setattr(node_module, "find_toolchain", lambda: Toolchain(()))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
@@ -67,10 +76,72 @@ def test_the_node_follows_the_mask(nvml, monkeypatch, mask, uuids):
     assert [gpu.uuid for gpu in this_node().gpus] == uuids
 
 
-def test_the_plan_follows_the_mask(nvml, monkeypatch, plan):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-c3,GPU-b2")
+def mask(worker):
+    return worker.command.variables["CUDA_VISIBLE_DEVICES"]
+
+
+def test_the_plan_follows_the_mask_and_names_a_lone_gpu_by_its_uuid(nvml, monkeypatch, plan):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,GPU-b2")
     workers = plan(this_node()).workers
-    assert [worker.command.variables["CUDA_VISIBLE_DEVICES"] for worker in workers] == ["3", "2"]
+    assert [mask(worker) for worker in workers] == ["GPU-c3", "GPU-b2"]
+    assert workers[0].placement.describe().startswith("GPU 3 ")
+    assert workers[0].placement.gpus[0].capability == 90
+
+
+def test_ranks_get_numbers_which_sglangs_all_reduce_can_read(nvml, plan):
+    target = plan(this_node(), target_gpus=(2, 3)).front
+    assert mask(target) == "2,3"
+    assert "--disable-custom-all-reduce" not in target.command.argv
+
+
+def refuse_second_gpu(monkeypatch):
+    def handle(index):
+        if index == 1:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        return HANDLES[index]
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", handle)
+
+
+def reverse_the_bus(monkeypatch):
+    def address(handle):
+        return SimpleNamespace(domain=0, bus=9 - HANDLES.index(handle), device=0)
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetPciInfo", address)
+
+
+def leave_mig_empty(monkeypatch, handle="GPU-b1"):
+    def no_instance(*_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMigMode", lambda h: [int(h == handle)] * 2)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMigDeviceHandleByIndex", no_instance)
+
+
+@pytest.mark.parametrize("renumber", [refuse_second_gpu, reverse_the_bus, leave_mig_empty])
+def test_ranks_get_uuids_where_cuda_numbers_them_differently(nvml, monkeypatch, plan, renumber):
+    renumber(monkeypatch)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-b2,GPU-c3")
+    target = plan(this_node(), tp=2).front
+    assert mask(target) == "GPU-b2,GPU-c3"
+    assert "--disable-custom-all-reduce" in target.command.argv
+
+
+def test_a_gpu_in_mig_mode_with_no_instance_is_passed_over(nvml, monkeypatch, plan, model):
+    leave_mig_empty(monkeypatch, "GPU-a0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    made = plan(this_node())
+    assert [mask(worker) for worker in made.workers] == ["GPU-b1", "GPU-b1"]
+    assert "GPU 0 is in MIG mode with no instance" in made.warnings[0]
+    findings = examine(this_node(), UpSettings(target=model(QWEN3_06B)), with_engine=False)
+    assert any(f.verdict == "warning" and "-i 0 -mig 0" in f.text for f in findings)
+
+
+def test_when_it_is_the_only_gpu_the_error_says_why(nvml, monkeypatch, plan):
+    leave_mig_empty(monkeypatch, "GPU-a0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with pytest.raises(UsageError, match="none is visible: GPU 0 is in MIG mode with no instance"):
+        plan(this_node(), device="cuda")
 
 
 def failures(findings):

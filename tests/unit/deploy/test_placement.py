@@ -1,3 +1,4 @@
+import re
 from types import SimpleNamespace
 
 import psutil
@@ -22,7 +23,9 @@ from tests.unit.deploy.described import (
 
 
 def masks(plan):
-    return [worker.command.variables["CUDA_VISIBLE_DEVICES"] for worker in plan.workers]
+    """Each worker's GPUs, with a described UUID shortened to its number."""
+    entries = (worker.command.variables["CUDA_VISIBLE_DEVICES"] for worker in plan.workers)
+    return [re.sub(r"GPU-(\d)\daa-bb", r"\1", entry) for entry in entries]
 
 
 def flags(worker):
@@ -55,7 +58,8 @@ def test_a_shared_gpu_is_divided_by_token_caps_that_fit_together(plan):
     weights = 2 * (32.76e9 + 0.6e9)
     pools = target * 64 * 8 * 128 * 4 + drafter * 28 * 8 * 128 * 4
     assert min(target, drafter) > 16000
-    assert 10 * GIB < 79.2 * GIB - weights - pools < 11 * GIB
+    # SGLang's floor for a large GPU, and two CUDA contexts.
+    assert (79.2 * GIB - weights - pools) / GIB == pytest.approx(11, abs=0.05)
 
 
 def test_a_context_length_is_given_room_or_refused(plan):
@@ -135,7 +139,8 @@ def test_weights_are_sized_as_they_will_load(model, config, stored, arguments, g
 
 def test_an_awq_target_fits_where_the_full_one_does_not(plan):
     awq = QWEN3_32B | {"quantization_config": {"quant_method": "awq", "bits": 4}}
-    assert masks(plan(gpu_node(2, 24), awq)) == ["0", "1"]
+    assert masks(plan(gpu_node(2, 24), awq)) == ["0,1", "1"]
+    assert masks(plan(gpu_node(2, 32), awq)) == ["0", "1"]
     with pytest.raises(SpectreError, match="on each of 2 GPUs"):
         plan(gpu_node(2, 24))
 

@@ -1,5 +1,6 @@
 """A model's shape, read from its config.json."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from spectre_runtime.errors import UsageError
 
 _STATE_SPACE_KEYS = ("mamba", "ssm_", "linear_attn", "linear_conv", "hybrid_override_pattern")
+# SGLang 0.5.23 lets these speculate only with algorithms of its own.
+_OWN_SPECULATION_ONLY = {"DeepseekV4": "DeepSeek-V4", "IQuestQ1": "IQuest-Q1"}
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,16 @@ class Architecture:
     stored_float32: bool
     quantised_bits: int | None  # of a checkpoint that is stored quantised
     unsupported: str | None  # the kind of cache that speculation cannot roll back
+    hidden: int = 0
+    vocabulary: int = 0
+    attention_size: int = 0  # of one token's queries, over all heads
+    mlp_size: int = 0  # of one expert, in a mixture of experts
+    experts: int = 1
+    weight_block: int | None = None  # of a block-FP8 checkpoint: weights that share one scale
+    latent_attention: bool = False
+    has_vision: bool = False
+    mrope: bool = False
+    refused_family: str | None = None  # its name, if SGLang would not let spectre speculate for it
 
     def splits_across(self, tp: int) -> bool:
         return self.heads % tp == 0 and (self.kv_heads % tp == 0 or tp % self.kv_heads == 0)
@@ -29,7 +42,9 @@ class Architecture:
 
 def read_architecture(name: str, config: Mapping[str, Any]) -> Architecture:
     try:
-        return _read({**config, **(config.get("text_config") or {})})
+        # The outer config names the model's class, and the inner one has its shape.
+        outer = {key: config[key] for key in ("architectures",) if config.get(key)}
+        return _read({**config, **(config.get("text_config") or {}), **outer})
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         if any(word in str(config.get("model_type")) for word in ("mamba", "rwkv")):
             raise unsupported_model(name, "Mamba layers") from None
@@ -64,6 +79,8 @@ def _read(config: Mapping[str, Any]) -> Architecture:
     experts = number("num_experts", "num_local_experts", "n_routed_experts", default=1)
     inner = number("moe_intermediate_size", "intermediate_size", default=4 * hidden)
     attention = hidden * (2 * heads * head_size + kv_values)
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    block = (config.get("quantization_config") or {}).get("weight_block_size")
     tables = 1 if config.get("tie_word_embeddings") else 2
     return Architecture(
         layers=layers,
@@ -78,7 +95,28 @@ def _read(config: Mapping[str, Any]) -> Architecture:
         stored_float32=(config.get("dtype") or config.get("torch_dtype")) == "float32",
         quantised_bits=_quantised_bits(config.get("quantization_config")),
         unsupported=_unsupported(config),
+        hidden=hidden,
+        vocabulary=number("vocab_size"),
+        attention_size=heads * head_size,
+        mlp_size=inner,
+        experts=experts,
+        weight_block=math.lcm(*block) if block else None,
+        latent_attention=bool(latent),
+        has_vision=bool(config.get("vision_config")),
+        mrope="mrope_section" in rope and not config.get("language_model_only"),
+        refused_family=_refused_family(config),
     )
+
+
+def _refused_family(config: Mapping[str, Any]) -> str | None:
+    classes = [str(name) for name in config.get("architectures") or ()]
+    for start, family in _OWN_SPECULATION_ONLY.items():
+        if any(name.startswith(start) for name in classes):
+            return family
+    experts = str((config.get("quantization_config") or {}).get("moe_quant_algo")).upper()
+    if experts == "NVFP4" and any(name.startswith("MiniMaxM3") for name in classes):
+        return "MiniMax-M3 with NVFP4 experts"
+    return None
 
 
 def _quantised_bits(quantisation: Mapping[str, Any] | None) -> int | None:

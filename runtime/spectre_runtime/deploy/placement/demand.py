@@ -5,6 +5,7 @@ from typing import Literal
 
 from spectre_runtime.deploy.placement.footprint import Footprint
 from spectre_runtime.deploy.placement.node import Gpu, Node
+from spectre_runtime.deploy.placement.splitting import expert_parallel_remedy, why_not_split
 from spectre_runtime.deploy.settings import Device
 from spectre_runtime.deploy.units import commas
 from spectre_runtime.errors import UsageError
@@ -39,10 +40,13 @@ class Placement:
     shared: bool = False  # with another worker of this deployment
     mem_fraction: float | None = None
     host_bytes: int = 0  # an estimate of its peak, for a worker on the CPU
+    working_bytes: int = 0  # an estimate of all but weights and KV, on each of its GPUs
+    arguments: tuple[str, ...] = ()  # SGLang's flags that keep it within that
+    caution: str | None = None  # why it may still run out of memory
 
     def describe(self) -> str:
         if self.gpus:
-            where = f"GPU {commas(gpu.mask_entry for gpu in self.gpus)} ({self.gpus[0].name})"
+            where = f"GPU {commas(gpu.label for gpu in self.gpus)} ({self.gpus[0].name})"
         else:
             where = f"CPU core{'s' * (len(self.cpus) > 1)} {commas(self.cpus)}"
         notes = [f"TP {self.tp}"] * (self.tp > 1) + ["shared"] * self.shared
@@ -74,10 +78,8 @@ def chosen_cpus(node: Node, asked: tuple[int, ...] | None, flag: str) -> tuple[i
 
 
 def check_tp(model: Footprint, tp: int) -> None:
-    shape = model.architecture
-    if not shape.splits_across(tp):
-        sizes = [size for size in range(1, 17) if shape.splits_across(size)]
-        raise UsageError(
-            f"{model.name} has {shape.heads} attention heads and {shape.kv_heads} KV heads, "
-            f"which do not split across {tp} ranks. Use a --tp of {commas(sizes)}."
-        )
+    if reason := why_not_split(model, tp):
+        sizes = [size for size in range(1, 17) if not why_not_split(model, size)]
+        remedies = [f"a --tp of {commas(sizes)}" if sizes else "another --ep-size"]
+        remedies += filter(None, [expert_parallel_remedy(model, tp)])
+        raise UsageError(f"{reason}. Use {', or '.join(remedies)}.")

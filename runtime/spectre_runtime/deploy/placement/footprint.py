@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from spectre_runtime.deploy.models.architecture import Architecture
 from spectre_runtime.deploy.models.files import Model
+from spectre_runtime.deploy.sglang_flags import SglangFlags
 from spectre_runtime.deploy.support import flag_values
 from spectre_runtime.errors import UsageError
 
@@ -20,6 +21,8 @@ class Footprint:
     kv_token: int  # bytes for one token
     required_tokens: int | None = None  # a context length that the user asked for
     pool_tokens: int | None = None  # a KV pool's size that the user fixed
+    flags: SglangFlags = field(default_factory=SglangFlags)
+    verify_widths: tuple[int, ...] = ()  # a target's, on a GPU
 
     @property
     def context(self) -> int:
@@ -31,7 +34,11 @@ class Footprint:
 
 
 def footprint(
-    model: Model, device: str, arguments: Sequence[str], context_length: int | None = None
+    model: Model,
+    device: str,
+    arguments: Sequence[str],
+    context_length: int | None = None,
+    verify_widths: Sequence[int] = (),
 ) -> Footprint:
     flags = flag_values(arguments)
     dtype = flags.get("--dtype") or ("float32" if device == "cpu" else "auto")
@@ -47,6 +54,8 @@ def footprint(
         kv_token=model.architecture.kv_values * kv_width,
         required_tokens=required,
         pool_tokens=_number(flags.get("--max-total-tokens")),
+        flags=SglangFlags(tuple(arguments)),
+        verify_widths=tuple(verify_widths),
     )
 
 

@@ -1,60 +1,71 @@
 """Placement on GPUs: the fewest that hold the target, and one of its own for each drafter."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from spectre_runtime.deploy.placement.demand import Demand, Placement, check_tp, chosen_cpus
-from spectre_runtime.deploy.placement.footprint import Footprint
 from spectre_runtime.deploy.placement.node import Gpu, Node
+from spectre_runtime.deploy.placement.server_options import ECONOMIES, TIGHT_ECONOMY, Economy
+from spectre_runtime.deploy.placement.splitting import (
+    USUAL_TP_SIZES,
+    expert_parallel_remedy,
+    why_not_split,
+)
+from spectre_runtime.deploy.placement.tenants import GUEST_TOKENS as GUEST_TOKENS
+from spectre_runtime.deploy.placement.tenants import LEAST_TOKENS as LEAST_TOKENS
+from spectre_runtime.deploy.placement.tenants import WORKING_BYTES as WORKING_BYTES
+from spectre_runtime.deploy.placement.tenants import WORKING_SHARE as WORKING_SHARE
+from spectre_runtime.deploy.placement.tenants import Layout, Tenant, guests_of, kv_tokens
 from spectre_runtime.deploy.units import GIB, commas, gib
 from spectre_runtime.errors import SpectreError, UsageError
 
-LEAST_TOKENS = 4096  # a smaller KV pool is not worth starting
-AMPLE_TOKENS = 32768  # with less, a larger TP size is tried first
-GUEST_TOKENS = 131072  # the most that a drafter keeps on the target's GPU
-WORKING_SHARE = 0.10  # of a GPU, for activations, graphs and attention workspaces
-WORKING_BYTES = int(2.5 * GIB)  # at least; and all that a drafter on a shared GPU gets
+AMPLE_TOKENS = 24576  # with less, a larger TP size is tried first
+# A larger prefill chunk or more graphs must leave this share of the KV that fewer would leave.
+KEPT_SHARE = 0.8
 # SGLang sizes its pool from the memory that is free at that moment, which a neighbour changes as
 # it loads. On a shared GPU a cap in tokens decides, and the fraction is set too high to matter.
 SHARED_FRACTION = 0.97
 
 
-@dataclass(frozen=True)
-class Tenant:
-    model: Footprint
-    gpus: tuple[Gpu, ...]
-    guest: bool = False  # a drafter on a GPU that another model was given first
-    fraction: float | None = None  # of free memory, for weights and KV, as the user set it
-
-    def working_bytes(self, gpu: Gpu) -> float:
-        if self.fraction:
-            return (1 - self.fraction) * gpu.free
-        return WORKING_BYTES if self.guest else max(WORKING_BYTES, WORKING_SHARE * gpu.total)
-
-    def fixed_bytes(self, gpu: Gpu) -> float:
-        return self.model.weights / len(self.gpus) + self.working_bytes(gpu)
-
-    @property
-    def token_bytes(self) -> float:
-        return self.model.kv_token_per_rank(len(self.gpus))
-
-    def wanted_tokens(self, usual: int) -> int:
-        wanted = min(self.model.context, LEAST_TOKENS if self.guest else usual)
-        return max(wanted, self.model.required_tokens or 0)
-
-
-Layout = list[Tenant]
-
-
 def place_on_gpus(node: Node, demand: Demand) -> list[Placement]:
     layouts = list(_layouts(node, demand))
     apart = [layout for layout in layouts if not _target_is_host(layout, demand)]
-    for candidates in (apart, layouts):
-        for usual in (AMPLE_TOKENS, LEAST_TOKENS):
-            for layout in candidates:
-                if all(_kv_tokens(t, layout) >= t.wanted_tokens(usual) for t in layout):
-                    return [_placement(node, demand, tenant, layout) for tenant in layout]
-    raise _does_not_fit(node, layouts[-1])
+    for tiers in ([ECONOMIES], [ECONOMIES, (TIGHT_ECONOMY,)]):
+        for candidates in (apart, layouts):
+            for usual in (AMPLE_TOKENS, LEAST_TOKENS):
+                for layout in candidates:
+                    if fitted := _fit(layout, tiers, usual):
+                        return [_placement(node, demand, tenant, fitted) for tenant in fitted]
+    raise _does_not_fit(node, demand, _with_economy(layouts[-1], TIGHT_ECONOMY))
+
+
+def _fit(layout: Layout, tiers: Sequence[Sequence[Economy]], usual: int) -> Layout | None:
+    """Each host and its guests get one economy, from the first tier that has one that fits."""
+    fitted = list(layout)
+    for host in (tenant for tenant in layout if not tenant.guest):
+        group = [host, *guests_of(host, layout)]
+        chosen = next(filter(None, (_fit_group(group, tier, usual) for tier in tiers)), None)
+        if not chosen:
+            return None
+        for before, after in zip(group, chosen, strict=True):
+            fitted[layout.index(before)] = after
+    return fitted
+
+
+def _fit_group(group: Layout, tier: Sequence[Economy], usual: int) -> Layout | None:
+    fitting = [
+        tried
+        for tried in (_with_economy(group, economy) for economy in tier)
+        if all(kv_tokens(tenant, tried) >= tenant.wanted_tokens(usual) for tenant in tried)
+        # The user's fraction stands even if nothing keeps within it.
+        and (tried[0].economy.tight or not tried[0].shortfall())
+    ]
+    most = max((kv_tokens(tried[0], tried) for tried in fitting), default=0)
+    return next((t for t in fitting if kv_tokens(t[0], t) >= KEPT_SHARE * most), None)
+
+
+def _with_economy(layout: Layout, economy: Economy) -> Layout:
+    return [replace(tenant, economy=economy) for tenant in layout]
 
 
 def _layouts(node: Node, demand: Demand) -> Iterator[Layout]:
@@ -99,11 +110,13 @@ def _target_choices(node: Node, demand: Demand, by_preference: list[Gpu]) -> lis
             )
     if named:
         return [named]
-    sizes = [tp] if tp else [n for n in (1, 2, 4, 8, 16) if n <= max(len(whole), 1)]
+    sizes = [tp] if tp else [n for n in USUAL_TP_SIZES if n <= max(len(whole), 1)]
+    if all(why_not_split(demand.target, size) for size in sizes):
+        check_tp(demand.target, sizes[-1])
     return [
         tuple(sorted((whole if size > 1 else by_preference)[:size], key=node.gpus.index))
         for size in sizes
-        if demand.target.architecture.splits_across(size)
+        if not why_not_split(demand.target, size)
     ]
 
 
@@ -124,41 +137,45 @@ def _is_shared(tenant: Tenant, layout: Layout) -> bool:
     return any(other is not tenant and {*other.gpus} & {*tenant.gpus} for other in layout)
 
 
-def _kv_tokens(tenant: Tenant, layout: Layout) -> int:
-    """Models on one GPU get pools of equal length, and its host gets what guests cannot use."""
-    lengths = []
-    for gpu in tenant.gpus:
-        host, *guests = (other for other in layout if gpu in other.gpus)
-        room = gpu.free - sum(other.fixed_bytes(gpu) for other in (host, *guests))
-        guest_bytes = sum(guest.token_bytes for guest in guests)
-        equal = room / (host.token_bytes + guest_bytes)
-        beyond_required = room - (host.model.required_tokens or 0) * host.token_bytes
-        for_guests = min(equal, GUEST_TOKENS, beyond_required / guest_bytes) if guests else 0
-        for_host = (room - for_guests * guest_bytes) / host.token_bytes
-        lengths.append(round(for_host if tenant is host else for_guests))
-    return min(lengths)
-
-
 def _placement(node: Node, demand: Demand, tenant: Tenant, layout: Layout) -> Placement:
     if demand.target and tenant is layout[0]:
         cpus = chosen_cpus(node, demand.target_cpus, "--target-cpus")
     else:
         cpus = chosen_cpus(node, demand.draft_cpus, "--draft-cpus")
     shared = _is_shared(tenant, layout)
-    alone = min(1 - tenant.working_bytes(gpu) / gpu.free for gpu in tenant.gpus)
+    guests = guests_of(tenant, layout)
     return Placement(
         device="cuda",
         cpus=cpus,
         gpus=tenant.gpus,
         tp=len(tenant.gpus),
-        kv_tokens=_kv_tokens(tenant, layout),
+        kv_tokens=kv_tokens(tenant, layout),
         shared=shared,
-        mem_fraction=SHARED_FRACTION if shared else round(alone, 3),
+        mem_fraction=SHARED_FRACTION if shared else tenant.fraction_alone(),
+        working_bytes=round(max(tenant.working_bytes(gpu, guests) for gpu in tenant.gpus)),
+        arguments=tenant.options.arguments,
+        caution=_caution(tenant),
     )
 
 
-def _does_not_fit(node: Node, widest: Layout) -> SpectreError:
-    lines = ["The models do not fit in free GPU memory."]
+def _caution(tenant: Tenant) -> str | None:
+    name = tenant.model.name
+    if shortfall := tenant.shortfall():
+        return (
+            f"--mem-fraction-static {tenant.user_fraction} leaves {name} about {gib(shortfall)} "
+            "less working memory than it may need. If it runs out of memory, lower or drop that."
+        )
+    if tenant.economy.tight and not tenant.guest:
+        return (
+            f"{name} fits only with less working memory than SGLang would reserve. If it runs "
+            "out of memory, lower --max-gamma or --context-length, or give it more GPU memory."
+        )
+    return None
+
+
+def _does_not_fit(node: Node, demand: Demand, widest: Layout) -> SpectreError:
+    assumed = f" The GPUs are assumed: {node.assumed}." if node.assumed else ""
+    lines = [f"The models do not fit in free GPU memory.{assumed}"]
     for tenant in widest:
         tokens = tenant.wanted_tokens(LEAST_TOKENS)
         needed = tenant.fixed_bytes(tenant.gpus[0]) + tokens * tenant.token_bytes
@@ -168,8 +185,20 @@ def _does_not_fit(node: Node, widest: Layout) -> SpectreError:
             f"of weights, KV for {tokens:,} tokens and working memory"
         )
     lines += [
-        f"  GPU {gpu.mask_entry} ({gpu.name}) has {gib(gpu.free)} free of {gib(gpu.total)}"
+        f"  GPU {gpu.label} ({gpu.name}) has {gib(gpu.free)} free of {gib(gpu.total)}"
         for gpu in node.gpus
     ]
+    lines += [f"  {why}" for why in node.unusable]
+    lines += _blocked_sizes(node, demand, len(widest[0].gpus))
     lines.append("Free or add GPUs, use a quantised target, or draft elsewhere (--draft-endpoint).")
     return SpectreError("\n".join(lines))
+
+
+def _blocked_sizes(node: Node, demand: Demand, tried: int) -> list[str]:
+    """The largest TP size that the node allows, if only the experts' blocks ruled it out."""
+    if not demand.target or demand.tp or demand.target_gpus:
+        return []
+    for size in reversed([size for size in USUAL_TP_SIZES if tried < size <= len(node.gpus)]):
+        if remedy := expert_parallel_remedy(demand.target, size):
+            return [f"{why_not_split(demand.target, size)}. Try {remedy}."]
+    return []

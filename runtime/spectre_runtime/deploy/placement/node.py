@@ -5,12 +5,14 @@ import platform
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 import pynvml
+
+from spectre_runtime.deploy.toolchain import Toolchain, find_toolchain
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -18,19 +20,27 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 @dataclass(frozen=True)
 class Gpu:
     index: int  # NVML's, in PCI order. A MIG instance has its parent's.
-    uuid: str
+    uuid: str  # empty for a GPU that is only assumed
     name: str
     total: int
     free: int
+    capability: int = 0  # compute capability, as 90 for 9.0; 0 if not known
+    index_is_ordinal: bool = True  # CUDA, in PCI order, gives it the same number as NVML
+    why_unusable: str | None = None
 
     @property
     def is_mig(self) -> bool:
         return self.uuid.startswith("MIG-")
 
     @property
-    def mask_entry(self) -> str:
-        """Its name in a worker's CUDA_VISIBLE_DEVICES. SGLang's all-reduce reads only numbers."""
+    def label(self) -> str:
+        """Its name in `nvidia-smi`."""
         return self.uuid if self.is_mig else str(self.index)
+
+    @property
+    def mask_entry(self) -> str:
+        """Its name in CUDA_VISIBLE_DEVICES where that should be a number, if a number is safe."""
+        return self.label if self.index_is_ordinal else self.uuid
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,9 @@ class Node:
     driver: str | None = None
     cuda_version: int | None = None  # the newest that the driver runs, as 13000 for 13.0
     why_no_gpu: str = "no NVIDIA driver was found"
+    unusable: tuple[str, ...] = ()  # for each GPU that is listed and cannot be used, why
+    toolchain: Toolchain | None = None  # looked for only on a real node with a GPU
+    assumed: str | None = None  # such as 2xH100, if these are not this machine's GPUs
 
 
 def this_node() -> Node:
@@ -54,12 +67,18 @@ def this_node() -> Node:
         return Node(*host, why_no_gpu=f"NVML failed ({error})")
     try:
         mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+        listed = visible(_installed_gpus(), mask)
+        gpus = tuple(gpu for gpu in listed if not gpu.why_unusable)
+        unusable = tuple(gpu.why_unusable for gpu in listed if gpu.why_unusable)
+        hidden = "NVML lists none" if mask is None else f"CUDA_VISIBLE_DEVICES is {mask!r}"
         return Node(
             *host,
-            gpus=tuple(visible(_installed_gpus(), mask)),
+            gpus=gpus,
             driver=pynvml.nvmlSystemGetDriverVersion(),
             cuda_version=pynvml.nvmlSystemGetCudaDriverVersion(),
-            why_no_gpu="NVML lists none" if mask is None else f"CUDA_VISIBLE_DEVICES is {mask!r}",
+            why_no_gpu="; ".join(unusable) or hidden,
+            unusable=unusable,
+            toolchain=find_toolchain() if gpus else None,
         )
     except pynvml.NVMLError as error:
         return Node(*host, why_no_gpu=f"NVML failed ({error})")
@@ -86,23 +105,61 @@ def visible(gpus: Sequence[Gpu], mask: str | None) -> list[Gpu]:
 
 
 def _installed_gpus() -> list[Gpu]:
-    gpus = []
-    for index in range(pynvml.nvmlDeviceGetCount()):
+    gpus: list[Gpu] = []
+    addresses = []
+    count = pynvml.nvmlDeviceGetCount()
+    for index in range(count):
         # A container may list a device that it is not allowed to use.
         with suppress(pynvml.NVMLError_NoPermission, pynvml.NVMLError_GpuIsLost):
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            gpus += [_describe(index, part) for part in _mig_instances(handle) or [handle]]
-    return gpus
+            gpus += [replace(gpu, capability=_capability(handle)) for gpu in _parts(index, handle)]
+            addresses.append(_pci_address(handle))
+    # CUDA numbers only the GPUs that it can open, so one that it skips shifts all that follow.
+    whole = {gpu.index for gpu in gpus if not gpu.is_mig and not gpu.why_unusable}
+    first_gap = min({*range(count + 1)} - whole) if addresses == sorted(addresses) else 0
+    return [replace(gpu, index_is_ordinal=gpu.index < first_gap) for gpu in gpus]
+
+
+def _parts(index: int, handle: Any) -> list[Gpu]:
+    """The whole GPU, or its MIG instances."""
+    if not _in_mig_mode(handle):
+        return [_describe(index, handle)]
+    if instances := _mig_instances(handle):
+        return [_describe(index, instance) for instance in instances]
+    why = (
+        f"GPU {index} is in MIG mode with no instance: create one with `nvidia-smi mig`, "
+        f"or leave the mode with `nvidia-smi -i {index} -mig 0`"
+    )
+    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+    return [Gpu(index, uuid, name, total=0, free=0, why_unusable=why)]
+
+
+def _in_mig_mode(handle: Any) -> bool:
+    with suppress(pynvml.NVMLError_NotSupported):
+        return bool(pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
+    return False
 
 
 def _mig_instances(handle: Any) -> list[Any]:
     instances = []
-    with suppress(pynvml.NVMLError_NotSupported):
-        if pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
-            for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-                with suppress(pynvml.NVMLError_NotFound):
-                    instances.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot))
+    for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        with suppress(pynvml.NVMLError_NotFound):
+            instances.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot))
     return instances
+
+
+def _capability(handle: Any) -> int:
+    with suppress(pynvml.NVMLError):
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        return int(10 * major + minor)
+    return 0
+
+
+def _pci_address(handle: Any) -> tuple[int, ...]:
+    with suppress(pynvml.NVMLError):
+        pci = pynvml.nvmlDeviceGetPciInfo(handle)
+        return pci.domain, pci.bus, pci.device
+    return ()
 
 
 def _describe(index: int, handle: Any) -> Gpu:

@@ -1,0 +1,138 @@
+"""The SGLang settings that decide a GPU server's working memory, and how placement lowers them.
+
+The user's own flags come first, then what placement chose, then SGLang's defaults for that GPU.
+"""
+
+from dataclasses import dataclass
+
+from spectre_runtime.deploy.placement.footprint import Footprint
+from spectre_runtime.deploy.placement.node import Gpu
+from spectre_runtime.deploy.units import GIB
+
+DRAFTER_CHUNK = 2048  # the worker's own default for a drafter on a GPU
+GUEST_GRAPH_BATCH = 128  # the largest decode graph of a drafter beside another model
+
+# SGLang 0.5.23's defaults: below this many GiB, the prefill chunk, and the largest decode graph
+# with under four ranks and with more.
+_SGLANG_DEFAULTS = (
+    (20, 2048, 8, 8),
+    (35, 4096, 48, 160),
+    (60, 4096, 32, 160),
+    (160, 8192, 256, 512),
+    (float("inf"), 16384, 512, 512),
+)
+_UNCHUNKED_TOKENS = 16384  # SGLang's --max-prefill-tokens, which bounds a prefill with no chunks
+_DECODE_GRAPH_FLAGS = ("--cuda-graph-max-bs-decode", "--cuda-graph-bs-decode")
+
+
+@dataclass(frozen=True)
+class Economy:
+    """What placement gives up to leave more memory for KV."""
+
+    chunk: int | None = None  # the most tokens in a prefill chunk
+    graph_batches: tuple[int, ...] | None = None  # the only decode graphs, and no prefill graphs
+    tight: bool = False  # activations are estimated from the model, below SGLang's own reserve
+
+
+_FEW_GRAPHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_FEWEST_GRAPHS = (1, 2, 4, 8, 16, 32)
+
+# The least sacrifice comes first.
+ECONOMIES = (Economy(), Economy(8192), Economy(4096), Economy(2048), Economy(2048, _FEW_GRAPHS))
+# For models that no placement holds within SGLang's reserve.
+TIGHT_ECONOMY = Economy(1024, _FEWEST_GRAPHS, tight=True)
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """As the server will resolve them."""
+
+    chunk: int
+    graph_batches: tuple[int, ...]  # the batch sizes with a decode graph, rising
+    prefill_graphs: bool
+    attention: str
+    tight: bool
+    arguments: tuple[str, ...]  # what the server must be told, beyond the user's flags
+
+
+def server_options(
+    model: Footprint, gpu: Gpu, tp: int, economy: Economy, guest: bool = False
+) -> ServerOptions:
+    _, chunk, *largest = next(row for row in _SGLANG_DEFAULTS if gpu.total < row[0] * GIB)
+    chunk, chunk_arguments = _chunk(model, gpu, chunk, economy)
+    batches, graph_arguments = _graph_batches(model, gpu, largest[tp >= 4], economy, guest)
+    prefill_graphs, prefill_arguments = _prefill_graphs(model, economy)
+    attention = _attention(model, gpu)
+    arguments = (*chunk_arguments, *graph_arguments, *prefill_arguments)
+    return ServerOptions(chunk, batches, prefill_graphs, attention, economy.tight, arguments)
+
+
+def _chunk(model: Footprint, gpu: Gpu, default: int, economy: Economy) -> tuple[int, list[str]]:
+    if asked := model.flags.number("--chunked-prefill-size"):
+        unchunked = model.flags.number("--max-prefill-tokens") or _UNCHUNKED_TOKENS
+        return (asked if asked > 0 else unchunked), []
+    if not model.verify_widths:
+        default = DRAFTER_CHUNK
+    chunk = min(default, economy.chunk or default)
+    # SGLang may take its defaults from the size of a MIG instance's whole GPU.
+    told = chunk < default or (gpu.is_mig and model.verify_widths)
+    return chunk, ["--chunked-prefill-size", str(chunk)] if told else []
+
+
+def _graph_batches(
+    model: Footprint, gpu: Gpu, default: int, economy: Economy, guest: bool
+) -> tuple[tuple[int, ...], list[str]]:
+    flags = model.flags
+    if _graphs_are_off(model, "decode"):
+        return (), []
+    running = max(flags.number("--max-running-requests") or 0, 0) or float("inf")
+    if listed := [size for size in flags.numbers("--cuda-graph-bs-decode") if size > 0]:
+        return tuple(sorted(set(listed))), []
+    if flags.has(*_DECODE_GRAPH_FLAGS, "--cuda-graph-config"):
+        asked = max(flags.number("--cuda-graph-max-bs-decode") or default, 1)
+        return _usual_batches(model, int(min(asked, running))), []
+    largest = int(min(GUEST_GRAPH_BATCH if guest else default, running))
+    if economy.graph_batches:
+        largest = min(largest, economy.graph_batches[-1])
+        sizes = (*(size for size in economy.graph_batches if size < largest), largest)
+        return sizes, ["--cuda-graph-bs-decode", *map(str, sizes)]
+    told = ["--cuda-graph-max-bs-decode", str(largest)] if guest or gpu.is_mig else []
+    return _usual_batches(model, largest), told
+
+
+def _usual_batches(model: Footprint, largest: int) -> tuple[int, ...]:
+    """SGLang spaces its graphs more closely under speculation, where padding costs more."""
+    if model.flags.has("--disable-cuda-graph-padding"):
+        return tuple(range(1, min(largest, 4096) + 1))
+    # Up to each size, the multiples of a step.
+    steps = [(8, 1), (32, 2), (64, 4), (256, 8)] if model.verify_widths else [(2, 1), (16, 4)]
+    steps += [(256, 8), (4096, 16)]
+    sizes = {n for end, step in steps for n in range(step, min(end, largest) + 1, step)}
+    # With speculation SGLang goes from 32 to 40.
+    return tuple(sorted(sizes - {36} | {largest}))
+
+
+def _prefill_graphs(model: Footprint, economy: Economy) -> tuple[bool, list[str]]:
+    if _graphs_are_off(model, "prefill"):
+        return False, []
+    own = ("--cuda-graph-backend-prefill", "--cuda-graph-max-bs-prefill", "--cuda-graph-bs-prefill")
+    if economy.graph_batches and not model.flags.has(*own, "--cuda-graph-config"):
+        return False, ["--disable-prefill-cuda-graph"]
+    return True, []
+
+
+def _graphs_are_off(model: Footprint, phase: str) -> bool:
+    if backend := model.flags.text(f"--cuda-graph-backend-{phase}"):
+        return backend == "disabled"
+    return model.flags.has("--disable-cuda-graph", f"--disable-{phase}-cuda-graph")
+
+
+def _attention(model: Footprint, gpu: Gpu) -> str:
+    own = ("--attention-backend", "--prefill-attention-backend", "--decode-attention-backend")
+    if asked := model.flags.text(*own):
+        return asked
+    if gpu.capability // 10 == 9:
+        return "fa3"
+    if gpu.capability // 10 == 10 and not model.architecture.latent_attention:
+        return "trtllm_mha"
+    return "flashinfer"
