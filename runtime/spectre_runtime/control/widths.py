@@ -1,0 +1,35 @@
+"""The verify widths that get graphs of their own on a GPU, and for which batch sizes."""
+
+from collections.abc import Sequence
+
+# Up to 6, one more draft changes a round's gain by several percent. Beyond that it matters little.
+_USUAL_WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12)
+# A larger pass takes a GPU longer than the host needs to launch it, so a graph gains little.
+_MOST_GRAPH_TOKENS = 512
+# Up to this many tokens a pass only streams the weights, so padding a batch costs next to nothing.
+_FREE_TOKENS = 32
+# Each graph takes a third of a second to capture, so sizes grow by up to a half.
+_COARSE_BATCHES = (1, 2, 4, 8, 12, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256)
+
+
+def graph_widths(max_gamma: int, gamma: int) -> list[int]:
+    return sorted(width for width in {*_USUAL_WIDTHS, gamma, max_gamma} if width <= max_gamma)
+
+
+def largest_graph_batch(width: int) -> int | None:
+    """Requests in the largest graph of this width. None: as many as in plain SGLang."""
+    return None if width == 1 else _MOST_GRAPH_TOKENS // width
+
+
+def graph_batches(width: int, offered: Sequence[int]) -> list[int]:
+    """Those of SGLang's batch sizes that get a graph at this width, in rising order."""
+    largest = largest_graph_batch(width)
+    if largest is None:  # under speculation SGLang offers more sizes than plain decoding captures
+        return [n for n in offered if n in _COARSE_BATCHES or n % 8 == 0 or n == offered[-1]]
+    kept = coarse_batches([n for n in offered if n <= largest] or offered[:1])
+    padded = [n for n in kept if n * width <= _FREE_TOKENS][1:-1]
+    return [n for n in kept if n not in padded]
+
+
+def coarse_batches(offered: Sequence[int]) -> list[int]:
+    return [n for n in offered if n in _COARSE_BATCHES or n == offered[-1]]
