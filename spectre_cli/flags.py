@@ -62,6 +62,10 @@ Int8Drafts = Annotated[
     Switch,
     flag(PLACEMENT, None, "On a CPU, draft with an 8-bit copy of the weights.", default="on"),
 ]
+FastPaths = Annotated[
+    Switch,
+    flag(PLACEMENT, None, "On a GPU, draft in bursts and prepare passes ahead.", default="on"),
+]
 Overlap = Annotated[
     Switch, flag(PLACEMENT, None, "SGLang's overlap scheduler.", default="on a GPU only")
 ]

@@ -26,6 +26,8 @@ def show_status(snapshot: Snapshot) -> None:
     _row("measured", measurements(now), f"r {_known(now.rollback_ratio, '.2f')}")
     if now.speedup or now.limit:
         _row("speed-up", now.speedup and f"about {now.speedup:.2f}× plain decoding", now.limit)
+    for fallback in (*now.fallbacks, *(f for d in snapshot.drafters for f in d.fallbacks)):
+        _row("fallback", fallback)
     _show_totals(snapshot.totals)
     for event in snapshot.events[-SHOWN_EVENTS:]:
         _row("event", f"{max(snapshot.time - event.time, 0):.0f} s ago", event.text)

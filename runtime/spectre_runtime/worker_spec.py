@@ -21,6 +21,8 @@ LINK_SECRET_VARIABLE = "SPECTRE_WORKER_LINK_SECRET"
 
 # A worker that knows why it cannot run logs one line that starts with this, then exits.
 FATAL_PREFIX = "spectre: fatal: "
+# The supervisor shows a line that starts with this, such as a step of the start.
+NOTE_PREFIX = "spectre: note: "
 
 CpuKernel = Literal["auto", "fp16", "bf16", "stock"]
 
@@ -32,6 +34,7 @@ class PlainSpec(msgspec.Struct, frozen=True, kw_only=True, tag="plain"):
     device: Literal["cpu", "cuda"]
     run_dir: str  # private to the user and to this deployment
     cpu_kernel: CpuKernel = "auto"
+    fast_paths: bool = True  # with graphs: bursts of draft steps, and passes prepared ahead
 
 
 class TargetSpec(PlainSpec, frozen=True, kw_only=True, tag="target"):

@@ -39,6 +39,7 @@ def drafter(
     mem_fraction_static: flags.MemFraction = None,
     cpu_kernel: flags.CpuKernel = None,
     int8_drafts: flags.Int8Drafts = None,
+    fast_paths: flags.FastPaths = None,
     overlap: flags.Overlap = None,
     native_every: flags.NativeEvery = None,
     draft_kv_share: flags.DraftKvShare = None,

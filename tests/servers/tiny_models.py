@@ -31,6 +31,7 @@ def tiny_model(
     noise=0.0,
     vocabulary=VOCABULARY,
     context=2048,
+    layers=LAYERS,
     idle_layers=0,
 ):
     """The same shape gives the same weights. `noise` makes a drafter that errs now and then.
@@ -47,7 +48,7 @@ def tiny_model(
         "vocab_size": vocabulary,
         "hidden_size": HIDDEN,
         "intermediate_size": INNER,
-        "num_hidden_layers": LAYERS + idle_layers,
+        "num_hidden_layers": layers + idle_layers,
         "num_attention_heads": heads,
         "num_key_value_heads": heads // HEADS_PER_KV_HEAD,
         "head_dim": head_size,
@@ -61,9 +62,9 @@ def tiny_model(
         "dtype": "float16",
     }
     (folder / "config.json").write_text(json.dumps(config))
-    weights = _weights(family, heads, head_size, noise, vocabulary)
+    weights = _weights(family, heads, head_size, noise, vocabulary, layers)
     first_layer = {name: value for name, value in weights.items() if ".layers.0." in name}
-    for layer in range(LAYERS, LAYERS + idle_layers):
+    for layer in range(layers, layers + idle_layers):
         for name, value in first_layer.items():
             silent = "o_proj" in name or "down_proj" in name
             weights[name.replace(".0.", f".{layer}.")] = value * (not silent)
@@ -85,7 +86,7 @@ def _cut_tokenizer(path, vocabulary):
     path.write_text(json.dumps(tokenizer))
 
 
-def _weights(family, heads, head_size, noise, vocabulary):
+def _weights(family, heads, head_size, noise, vocabulary, layers):
     base, disturbance = numpy.random.default_rng(0), numpy.random.default_rng(1000)
     kv_heads = heads // HEADS_PER_KV_HEAD
 
@@ -102,7 +103,7 @@ def _weights(family, heads, head_size, noise, vocabulary):
         "lm_head.weight": padded(random(VOCABULARY, HIDDEN, scale=1.0)),
         "model.norm.weight": numpy.ones(HIDDEN),
     }
-    for layer in range(LAYERS):
+    for layer in range(layers):
         parts = {
             "input_layernorm.weight": 1 + random(HIDDEN),
             "post_attention_layernorm.weight": 1 + random(HIDDEN),

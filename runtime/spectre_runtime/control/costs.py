@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import log2
 
+from spectre_runtime.control.average import Average
+
 # Dense where kernels cost in stairs, which is where a well-chosen size gains most.
 TIMED_PASS_SIZES = (
     *(1, 2, 3, 4, 6, 8, 12, 14, 18, 24, 28),
@@ -85,6 +87,12 @@ class VerifyCosts:
 
         return seconds
 
+    def is_timed(self, batch: int, context: int) -> bool:
+        """Whether plain rounds of this batch and context have run lately."""
+        cell = self._cells.get(_cell(batch, context))
+        plain = cell and cell.by_tokens.get(bucket(batch))
+        return bool(cell and plain and plain.is_fresh(cell.rounds))
+
     def observe(self, batch: int, context: int, tokens: int, seconds: float) -> None:
         cell = self._cells.setdefault(_cell(batch, context), _Cell())
         cell.rounds += 1
@@ -132,3 +140,22 @@ class DraftCosts:
         else:
             self.points[size] = seconds
         self._curve = None
+
+
+class PrefillCosts:
+    """A drafter's prefill by its tokens. On a GPU a short one costs far more for each token."""
+
+    def __init__(self) -> None:
+        self._per_token: dict[int, Average] = {}  # by the power of two nearest to the tokens
+
+    def seconds(self, tokens: float) -> float:
+        """Zero until one has been timed. Outside the sizes seen, in proportion to the nearest."""
+        if not self._per_token:
+            return 0.0
+        curve = Curve({size: size * mean.get(0.0) for size, mean in self._per_token.items()})
+        nearest = min(max(tokens, curve.sizes[0]), curve.sizes[-1])
+        return curve(nearest) * tokens / nearest
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        size = 2 ** round(log2(tokens))
+        self._per_token.setdefault(size, Average(4)).add(seconds / tokens)

@@ -23,7 +23,7 @@ _IDLE_SHARE_FOR_BRANCHES = 0.8
 _BRANCHES_PER_REQUEST = 11
 _MOST_BRANCHES = 64
 # Of a round's time, what probing a poor drafter may take.
-_PROBE_BUDGET = 0.01
+PROBE_BUDGET = 0.01
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Planner:
 
 
 def _probe_every(conditions: Conditions, plain: Forecast, at_best: Forecast) -> int:
-    budget = _PROBE_BUDGET * plain.verify
+    budget = PROBE_BUDGET * plain.verify
     if not conditions.shared_device:
         return max(2, ceil(conditions.draft_step(1) / 4 / budget))
     # Here the target waits for a probe, so it spends less the less there is to gain.

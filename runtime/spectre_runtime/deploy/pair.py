@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from dataclasses import MISSING, fields
 from importlib import metadata
 
 import msgspec
@@ -84,13 +85,21 @@ def setup_key(
     facts: list[object] = [
         [metadata.version(package) for package in ("spectre-cli", "sglang", "torch")],
         [node.cpu_name, node.driver, os.environ.get("TRITON_INTERPRET")],
-        [(str(model.folder), model.architecture, model.stored_bytes) for model in models],
+        [(str(model.folder), _shape(model), model.stored_bytes) for model in models],
         [(p.cpus, [gpu.name for gpu in p.gpus], p.tp, p.shared) for p in places],
         [settings.target_args, settings.draft_args, settings.draft_endpoint],
         [settings.cpu_kernel, settings.overlap, settings.max_gamma],
     ]
     if not settings.int8_drafts:  # only then, so that saved measurements keep their keys
         facts.append(["no int8 drafts"])
+    if not settings.fast_paths:
+        facts.append(["no fast paths"])
     if economies := [place.arguments for place in places if place.arguments]:
         facts.append(economies)
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
+
+
+def _shape(model: Model) -> dict[str, object]:
+    """Only the fields without a default, so that a new one keeps saved measurements' keys."""
+    required = (field.name for field in fields(model.architecture) if field.default is MISSING)
+    return {name: getattr(model.architecture, name) for name in required}

@@ -58,6 +58,7 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     draft_args: Arguments = ()
     cpu_kernel: CpuKernel = "auto"
     int8_drafts: bool = True
+    fast_paths: bool = True
     overlap: bool | None = None  # None: on for a GPU, off for the CPU
     native_every: Count = 10
     draft_kv_share: Share = 0.5

@@ -1,4 +1,4 @@
-"""Ending a worker with a cause that the supervisor can show."""
+"""What a worker has the supervisor show: a note, or the cause of its end."""
 
 import os
 import signal
@@ -6,9 +6,13 @@ import sys
 from multiprocessing import parent_process
 from typing import NoReturn
 
-from spectre_runtime.worker_spec import FATAL_PREFIX, SGLANG_VERSION
+from spectre_runtime.worker_spec import FATAL_PREFIX, NOTE_PREFIX, SGLANG_VERSION
 
 REINSTALL = f"Install sglang=={SGLANG_VERSION}, unmodified."
+
+
+def announce(note: str) -> None:
+    print(f"\n{NOTE_PREFIX}{note}", file=sys.stderr, flush=True)  # a progress bar may hold the line
 
 
 def fatal(cause: str) -> NoReturn:

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from itertools import chain, islice, zip_longest
 
 from spectre_runtime.protocol import wire
+from spectre_runtime.protocol.express import Express
 from spectre_runtime.protocol.messages import (
+    Accepted,
     Drafts,
     Hello,
     Identity,
@@ -12,6 +14,7 @@ from spectre_runtime.protocol.messages import (
     Refusal,
     Release,
     Stage,
+    StandBy,
     Sync,
     ToTarget,
     Welcome,
@@ -38,23 +41,32 @@ class DrafterEnd:
         self._tokenizer = tokenizer
         self._load = load
         self._steps_since_prefill = 0
+        self._standing_by: dict[Peer, StandBy] = {}
+        self._express: dict[Peer, tuple[Express, int]] = {}  # with the peer's changes so far
+        self._drafted_express: tuple[Express, Peer] | None = None
         self.peers: dict[bytes, Peer] = {}
         self.outbox: list[tuple[bytes, ToTarget]] = []
         self.bad_frames = 0
         self.admitting = True  # false while native requests are short of memory
 
-    def receive(self, sender: bytes, data: bytes, now: float) -> None:
+    def receive(self, sender: bytes, data: bytes, now: float) -> int:
+        """Returns the steps of an express round, whose reply is waited for: send it at once."""
+        self._catch_up()
         try:
             message = wire.decode_for_drafter(data)
         except wire.BadFrameError as error:
             self.bad_frames += 1
             if isinstance(error, wire.VersionError):
                 self.outbox.append((sender, Refusal(str(error))))
-            return
+            return 0
         peer = self.peers.get(sender)
         if peer:
             peer.heard = now
         match message:
+            case Accepted() if peer:
+                return self._draft_express(sender, peer, message)
+            case StandBy() if peer and self._identity.express:
+                self._standing_by[peer] = message
             case Hello():
                 self._greet(sender, message, now)
             case Sync() if peer is None:
@@ -69,6 +81,7 @@ class DrafterEnd:
             case Release() if peer:
                 for request in message.requests:
                     peer.drop(request)
+        return 0
 
     def expire(self, now: float) -> None:
         for sender, peer in list(self.peers.items()):
@@ -76,8 +89,12 @@ class DrafterEnd:
                 for request in list(peer.streams):
                     peer.drop(request)
                 del self.peers[sender]
+                self._standing_by.pop(peer, None)
+                self._express.pop(peer, None)
 
     def collect_replies(self) -> None:
+        """Call after `receive`, and after each `step`."""
+        self._catch_up()
         for sender, peer in self.peers.items():
             if reply := peer.reply():
                 self.outbox.append((sender, reply))
@@ -90,8 +107,11 @@ class DrafterEnd:
             self._steps_since_prefill = 0
             return 1
         if not tasks:
+            self._prepare_express()
             return 0
         steps = min(most_steps, self._model.longest_burst, *(missing for *_, missing in tasks))
+        if steps > 1 and any(line.backlog > CATCH_UP for _, _, line, _ in tasks):
+            steps = 1  # or the steps would be timed as part of this prefill
         if tasks := [task for task in tasks if self._reserve(task, steps)]:
             self._draft([task for task in tasks if task[1] in task[0].streams], steps)
         self._steps_since_prefill += steps
@@ -113,6 +133,28 @@ class DrafterEnd:
         for peer in self.peers.values():
             for request in list(peer.streams):
                 peer.drop(request)
+
+    def _prepare_express(self) -> None:
+        while self._standing_by:
+            peer, order = self._standing_by.popitem()
+            if express := Express.prepare(self._model, peer, order, self._identity.context):
+                self._express[peer] = express, peer.changes
+
+    def _draft_express(self, sender: bytes, peer: Peer, outcome: Accepted) -> int:
+        """If nothing can be prepared, the Sync that follows is served as usual."""
+        self._prepare_express()
+        express, changes = self._express.pop(peer, (None, 0))
+        reply = express.draft(outcome) if express and changes == peer.changes else None
+        if not (express and reply):
+            return 0
+        self.outbox.append((sender, reply))
+        self._drafted_express = express, peer
+        return len(reply.drafts[0])
+
+    def _catch_up(self) -> None:
+        if self._drafted_express:
+            (express, peer), self._drafted_express = self._drafted_express, None
+            express.catch_up(peer)
 
     def _greet(self, sender: bytes, hello: Hello, now: float) -> None:
         if hello.tokenizer != self._tokenizer:

@@ -22,6 +22,9 @@ Amount = Annotated[float, Meta(ge=0, le=1e9)]
 Duration = Annotated[float, Meta(ge=1e-9, le=3600)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Text = Annotated[str, Meta(max_length=1024)]
+Odds = Annotated[
+    tuple[Share, ...], Meta(min_length=CONFIDENCE_LEVELS, max_length=CONFIDENCE_LEVELS)
+]
 RequestIds = Annotated[list[Count], Meta(max_length=MAX_REQUESTS)]
 
 
@@ -57,9 +60,7 @@ class Order(Struct, array_like=True, frozen=True):
     branches: Annotated[int, Meta(ge=0, le=MAX_BRANCHES)] = 0
     floor: Amount = 0.0  # end the wait once the batch's last drafts promise fewer tokens than this
     # The chance of acceptance at each confidence level.
-    odds: Annotated[
-        tuple[Share, ...], Meta(min_length=CONFIDENCE_LEVELS, max_length=CONFIDENCE_LEVELS)
-    ] = (1.0,) * CONFIDENCE_LEVELS
+    odds: Odds = (1.0,) * CONFIDENCE_LEVELS
     takes_turns: bool = False  # on one device: read even long prompts only while the target waits
 
 
@@ -94,6 +95,8 @@ class Identity(Struct, array_like=True, frozen=True):
     device: Device
     context: Count  # the longest sequence it takes
     quick_prefill: Count  # prompt tokens it prefills while a target waits; more go in between
+    fallbacks: Annotated[tuple[Text, ...], Meta(max_length=8)] = ()  # fast paths it goes without
+    express: bool = False  # it understands StandBy and Accepted
 
 
 class Welcome(Struct, array_like=True, tag=4):
@@ -148,5 +151,35 @@ class Drafts(Struct, array_like=True, tag=6):
     work: Work
 
 
-ToDrafter = Hello | Sync | Release
-ToTarget = Welcome | Refusal | Drafts
+class StandBy(Struct, array_like=True, tag=7):
+    """Sent while a pass runs: the next serial round will want drafts for just these requests."""
+
+    round: Count  # of the Sync that will follow
+    requests: Annotated[list[Count], Meta(min_length=1, max_length=MAX_REQUESTS)]
+    bases: Annotated[list[Count], Meta(max_length=MAX_REQUESTS)]  # committed before that pass
+    steps: Annotated[int, Meta(ge=1, le=GAMMA_LIMIT)]
+    floor: Amount  # these two as in an Order
+    odds: Odds
+
+
+class Accepted(Struct, array_like=True, tag=8):
+    """The outcome of that pass, in the order of the StandBy."""
+
+    round: Count
+    gained: Annotated[
+        list[Annotated[int, Meta(ge=1, le=GAMMA_LIMIT)]], Meta(max_length=MAX_REQUESTS)
+    ]
+    last_tokens: Annotated[list[Token], Meta(max_length=MAX_REQUESTS)]
+
+
+class ExpressDrafts(Struct, array_like=True, tag=9):
+    round: Count
+    drafts: Annotated[
+        list[Annotated[list[Token], Meta(min_length=1, max_length=GAMMA_LIMIT)]],
+        Meta(min_length=1, max_length=MAX_REQUESTS),
+    ]
+    seconds: Amount  # that the steps took
+
+
+ToDrafter = Hello | Sync | Release | StandBy | Accepted
+ToTarget = Welcome | Refusal | Drafts | ExpressDrafts

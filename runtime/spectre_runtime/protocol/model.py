@@ -1,6 +1,6 @@
 """What the drafter's end needs from a model and its KV memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 
@@ -20,6 +20,23 @@ class Cache(Protocol):
 class Feed(NamedTuple):
     cache: Any
     tokens: list[int]
+
+
+class PreparedBurst(Protocol):
+    def run(
+        self,
+        gained: Sequence[int],
+        last_tokens: Sequence[int],
+        steps: int,
+        further: Callable[[list[list[float]]], int] | None,
+    ) -> tuple[list[list[int]], float]:
+        """Draft after runs of these lengths and last tokens. Returns the drafts, and seconds.
+
+        `further` gets the probabilities of the drafts so far, and returns how many more to make.
+        """
+
+    def guesses(self) -> list[list[Guess]]:
+        """What `run` drafted, in full."""
 
 
 class DraftModel(Protocol):
@@ -45,3 +62,8 @@ class DraftModel(Protocol):
 
     def run(self, feeds: Sequence[Feed], steps: int) -> tuple[list[list[Guess]], float]:
         """Feed the tokens, then each best guess. Returns `steps` guesses a feed, and seconds."""
+
+    def prepare_burst(
+        self, caches: Sequence[Any], committed: Sequence[int], unfed: Sequence[int], steps: int
+    ) -> PreparedBurst | None:
+        """For sequences that hold all but their last token, `unfed`. For express rounds only."""

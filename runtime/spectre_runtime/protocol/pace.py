@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from spectre_runtime.control.average import Average
-from spectre_runtime.control.costs import DraftCosts
+from spectre_runtime.control.costs import DraftCosts, PrefillCosts
 from spectre_runtime.protocol.messages import Work
 
 LONGEST_WAIT_S = 5.0
@@ -17,6 +17,7 @@ class Pace:
         self.costs = DraftCosts(step_seconds)
         self.link = Average(16)  # seconds that a wait takes beyond the steps it waits for
         self.prefill = Average(1024)  # seconds for each token
+        self.prefill_costs = PrefillCosts()
         self.branch_hit_rate = Average(64)
         self._jitter = Average(16)
 
@@ -25,9 +26,13 @@ class Pace:
             self.costs.observe(sequences, seconds)
         if work.prefill_tokens:
             self.prefill.add(work.prefill_seconds / work.prefill_tokens, work.prefill_tokens)
+            self.prefill_costs.observe(work.prefill_tokens, work.prefill_seconds)
 
     def waited(self, seconds: float, work: Work) -> None:
-        overhead = max(0.0, seconds - work.prefill_seconds - sum(s for _, s in work.steps))
+        self.waited_beyond_work(seconds - work.prefill_seconds - sum(s for _, s in work.steps))
+
+    def waited_beyond_work(self, seconds: float) -> None:
+        overhead = max(0.0, seconds)
         self._jitter.add(abs(overhead - self.link.get(overhead)))
         self.link.add(overhead)
 

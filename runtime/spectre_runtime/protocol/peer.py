@@ -2,8 +2,10 @@
 
 from collections import deque
 from heapq import nlargest
+from math import ceil, log
 
 from spectre_runtime.protocol.messages import (
+    MAX_CHAIN,
     MAX_REQUESTS,
     MAX_TIMINGS,
     Draft,
@@ -19,6 +21,12 @@ from spectre_runtime.protocol.stream import Line, Stream
 
 CATCH_UP = 4  # a line this few tokens behind is drafting, not prefilling
 _LEAST_BRANCH_CHANCE = 0.01
+_DOUBTFUL_ODDS = 0.6
+
+
+def steps_before_doubt(promise: float, floor: float) -> int:
+    """A burst cannot end early, so it goes only as far as doubtful drafts would still pay."""
+    return ceil(log(floor / promise, _DOUBTFUL_ODDS)) if promise > floor else 1
 
 
 class Peer:
@@ -29,6 +37,7 @@ class Peer:
         self.round = 0
         self.streams: dict[int, Stream] = {}
         self.work = Work()
+        self.changes = 0  # counts what may outdate a burst that was prepared for its streams
         self._order = Order()
         self._reported = Stage.DONE
         self._branched = True
@@ -49,6 +58,7 @@ class Peer:
     def apply(self, sync: Sync, context: int, quick_prefill: int, room: int) -> None:
         """`room` is how many more tokens of context this target may bring."""
         self.round, self._order = sync.round, sync.order
+        self.changes += 1
         self._reported, self._branched = Stage.WORKING, not sync.order.branches
         self._unknown, self._refused = [], []
         for update in sync.updates:
@@ -78,6 +88,7 @@ class Peer:
     def drop(self, request: int) -> None:
         if stream := self.streams.pop(request, None):
             stream.close()
+            self.changes += 1
 
     def refuse(self, request: int) -> None:
         self.drop(request)
@@ -88,7 +99,9 @@ class Peer:
     def next_lines(self, may_branch: bool) -> list[tuple[int, Line, int]]:
         """(request, line, guesses missing) for the most urgent work."""
         if self.is_waiting:
-            return [(n, s.main, s.verify - len(s.main.guesses)) for n, s in self._unready()]
+            unready = self._unready()
+            most = self._steps_before_doubt([stream for _, stream in unready])
+            return [(n, s.main, min(most, s.verify - len(s.main.guesses))) for n, s in unready]
         streams = [(n, s) for n, s in self.streams.items() if not s.in_background]
         if not self._branched and all(len(s.main.guesses) > s.verify for _, s in streams):
             self._branched = True
@@ -149,10 +162,15 @@ class Peer:
 
     def _extend(self, update: Update) -> bool:
         stream = self.streams.get(update.request)
-        if stream is None or len(stream.main.committed) != update.base:
+        known = stream.main.committed[update.base :] if stream else []  # from an express round
+        if (
+            stream is None
+            or len(stream.main.committed) < update.base
+            or known != update.tokens[: len(known)]
+        ):
             self.drop(update.request)
             return False
-        rolled_back, hit = stream.commit(update.tokens)
+        rolled_back, hit = stream.commit(update.tokens[len(known) :])
         self.work.rollbacks += rolled_back
         self.work.branch_hits += hit
         return True
@@ -163,6 +181,12 @@ class Peer:
             for number, stream in self.streams.items()
             if len(stream.main.guesses) < stream.verify and not stream.in_background
         ]
+
+    def _steps_before_doubt(self, unready: list[Stream]) -> int:
+        floor = self._order.floor
+        if not floor or self._model.longest_burst == 1:
+            return MAX_CHAIN
+        return steps_before_doubt(sum(stream.reach(self._order.odds) for stream in unready), floor)
 
     def _stage(self) -> Stage:
         if self.is_waiting and (unready := [stream for _, stream in self._unready()]):

@@ -1,6 +1,6 @@
 """The target's end of the link to one drafter. Messages and a time go in, messages come out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -9,7 +9,9 @@ from spectre_runtime.protocol import wire
 from spectre_runtime.protocol.messages import (
     MAX_CHAIN,
     MAX_REQUESTS,
+    Accepted,
     Drafts,
+    ExpressDrafts,
     Hello,
     Identity,
     Load,
@@ -17,6 +19,7 @@ from spectre_runtime.protocol.messages import (
     Refusal,
     Release,
     Stage,
+    StandBy,
     Sync,
     ToDrafter,
     Update,
@@ -51,6 +54,15 @@ class _Exchange:
     missed: bool = False
 
 
+@dataclass
+class _Express:
+    """What an express reply must fit, and the drafts once it has come."""
+
+    order: StandBy
+    asked: float = 0.0
+    drafts: list[list[int]] | None = None
+
+
 class TargetEnd:
     def __init__(
         self,
@@ -75,6 +87,7 @@ class TargetEnd:
         self._observer = observer
         self._round = 0
         self._exchange: _Exchange | None = None
+        self._express: _Express | None = None
         self._released: list[int] = []
         self._next_heartbeat = 0.0
         self._unanswered_heartbeats = 0
@@ -139,6 +152,24 @@ class TargetEnd:
         self._flush_releases()
         self.outbox.append(Sync(self._round, updates, order))
 
+    def stand_by(self, requests: Sequence[Request], steps: int, order: Order) -> None:
+        """Announce an express round, for requests that the drafter is up to date with."""
+        numbers, bases = [r.id for r in requests], [r.sent - len(r.hidden) for r in requests]
+        message = StandBy(self._round + 1, numbers, bases, steps, order.floor, order.odds)
+        self._express = _Express(message)
+        self._flush_releases()
+        self.outbox.append(message)
+
+    def accepted(self, gained: list[int], last_tokens: list[int], now: float) -> None:
+        """Start that round. Its Sync must follow."""
+        assert self._express is not None
+        self._express.asked = now
+        self.outbox.append(Accepted(self._express.order.round, gained, last_tokens))
+
+    def take_express_drafts(self) -> list[list[int]] | None:
+        express, self._express = self._express, None
+        return express.drafts if express else None
+
     def receive(self, data: bytes, now: float) -> None:
         try:
             message = wire.decode_for_target(data)
@@ -148,6 +179,8 @@ class TargetEnd:
                 self._refused(str(error))
             return
         match message:
+            case ExpressDrafts():
+                self._drafted_express(message, now)
             case Welcome():
                 self._welcomed(message)
             case Refusal():
@@ -195,6 +228,22 @@ class TargetEnd:
         if reason != self.refusal:
             self._observer.event("link", f"{self.name} refused this target: {reason}")
         self.drafter, self.refusal, self._exchange = None, reason, None
+
+    def _drafted_express(self, reply: ExpressDrafts, now: float) -> None:
+        """The usual reply follows it, so one that does not fit is just dropped."""
+        express, exchange, drafts = self._express, self._exchange, reply.drafts
+        if not (express and exchange and reply.round == express.order.round == self._round):
+            return
+        if (
+            exchange.stage == Stage.WORKING
+            and not exchange.missed
+            and len(drafts) == len(express.order.requests)
+            and max(map(len, drafts)) <= express.order.steps
+            and max(map(max, drafts)) < self._vocabulary
+        ):
+            express.drafts, exchange.stage = drafts, Stage.READY
+            self.breaker.replied()
+            self.pace.waited_beyond_work(now - express.asked - reply.seconds)
 
     def _drafted(self, reply: Drafts, now: float) -> None:
         exchange = self._exchange

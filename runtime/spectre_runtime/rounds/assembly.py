@@ -24,6 +24,8 @@ class Verifier:
     widths: Sequence[int]
     ragged: bool
     costs: Costs
+    graphs: bool = False
+    fallbacks: Sequence[str] = ()  # fast paths that failed their start-up check
 
 
 def build_conductor(
@@ -44,4 +46,5 @@ def build_conductor(
     ]
     drafters = Drafters(ends, link, verifier.device, tally)
     outlook = Outlook(verifier.widths, verifier.ragged, verifier.costs, drafters, tally)
+    tally.graphs, tally.fallbacks = verifier.graphs, list(verifier.fallbacks)
     return Conductor(spec.tuning, drafters, outlook, tally)

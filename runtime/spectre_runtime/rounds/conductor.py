@@ -1,16 +1,18 @@
 """One round, from the choice of its kind to its committed tokens."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from spectre_runtime.control.formulas import prefers_parallel
 from spectre_runtime.control.planner import Plan, drafts_to_verify, repair_pays
 from spectre_runtime.control.tuning import RoundKind, Tuning
-from spectre_runtime.protocol.messages import Order, Stage
+from spectre_runtime.protocol.messages import Chain, Order, Stage
 from spectre_runtime.protocol.request import Request, common_prefix
 from spectre_runtime.protocol.target_end import TargetEnd
 from spectre_runtime.rounds.drafters import Drafters
+from spectre_runtime.rounds.express import ExpressRound
 from spectre_runtime.rounds.outlook import Outlook
+from spectre_runtime.rounds.probes import Probes
 from spectre_runtime.rounds.tally import Tally
 
 Groups = dict[TargetEnd, list[Request]]
@@ -24,16 +26,43 @@ class Round:
     drafts: list[list[int]]
     context: int
     wait: float = 0.0
+    waits: bool = False  # for the last round's tokens, and perhaps for drafts
+    # Its pass is prepared before the drafts arrive, so it keeps the width that was planned.
+    prepared_ahead: bool = False
+
+
+@dataclass
+class _Gathering:
+    """How far the next round has come with its drafts."""
+
+    tuning: Tuning
+    plan: Plan
+    requests: list[Request]
+    probes: bool = False
+    asked: bool = False
+    groups: Groups = field(default_factory=dict)
+    waiting_since: float = 0.0
+    express: ExpressRound | None = None
 
 
 class Conductor:
+    """A round is `prepare`, `ask`, `collect`, `launched` and `finish`.
+
+    A GPU idles from the end of one pass until `ask` has sent its message, and again from the reply
+    until the next launch. So all that can be done at another time is.
+    """
+
     def __init__(self, tuning: Tuning, drafters: Drafters, outlook: Outlook, tally: Tally) -> None:
         self.tuning = tuning  # another thread may swap it; each round reads it once
         self.drafters = drafters
         self.outlook = outlook
         self.tally = tally
         self.plan: Plan | None = None
+        self._probes = Probes(drafters, outlook, tally)
         self._requests_opened = 0
+        self._running: Round | None = None  # launched, and not yet finished
+        self._device_waits = False
+        self._unrecorded: list[Callable[[], None]] = []
 
     def open(self, tokens: list[int], prompt: int, limit: int) -> Request:
         self._requests_opened += 1
@@ -59,32 +88,74 @@ class Conductor:
 
     def begin(self, batch: Sequence[Request | None], settle: Callable[[], None]) -> Round:
         """Decide the next round. `settle` waits for the last one and hands it to `finish`."""
+        planned = self.prepare(batch)
+        self.ask(planned, settle)
+        self.collect(planned)
+        self.launched(planned)
+        return planned
+
+    def prepare(self, batch: Sequence[Request | None]) -> Round:
+        """Plan the next round. The last one may still be on the device."""
         tuning = self.tuning
         self.drafters.exchange()
         requests = [request for request in batch if request is not None]
         context = _mean_length(requests)
         self.plan = plan = self.outlook.plan(tuning, requests, len(batch), context, len(requests))
-        plain = Round("plain", 1, batch, [[] for _ in batch], context)
+        self._gathering = _Gathering(tuning, plan, requests)
+        planned = Round("plain", 1, batch, [[] for _ in batch], context)
         if plan.kind == "plain":
-            if plan.probe_every and self.tally.round_number % plan.probe_every == 0:
-                settle()
-                plain.wait = self._probe(self.outlook.to_probe(requests, tuning), tuning, plan)
-            return plain
+            self._gathering.probes = self._probes.is_due(plan)
+            planned.waits = self._gathering.probes and self.drafters.any_shares_device
+        elif any(r.room and r.rest_until <= self.tally.round_number for r in requests):
+            planned.kind, planned.width, planned.waits = plan.kind, plan.width, True
+        return planned
+
+    def ask(self, planned: Round, settle: Callable[[], None]) -> None:
+        """Ask for the drafts that the round must wait for. A second call does nothing."""
+        gathering = self._gathering
+        if gathering.asked:
+            return
+        gathering.asked = True
+        tuning, plan, requests = gathering.tuning, gathering.plan, gathering.requests
+        if gathering.probes:
+            planned.wait = self._probes.send(requests, tuning, plan, settle)
+        if planned.kind == "plain":
+            return
+        gathering.express = self._announce_express(planned, plan)
+        self._device_waits = True
         settle()
-        groups = self._assign([request for request in requests if request.room], tuning, plan)
+        self._device_waits = False
+        gathering.groups = groups = self._assign([r for r in requests if r.room], tuning, plan)
         if not groups:
-            return plain
-        kind, wait = self._choose_kind(groups, tuning, plan)
-        if kind == "parallel":
-            counts = self._counts(requests, plan)
-            self._send(groups, lambda request: counts[request.id], plan, wait=False)
-        else:
-            self._send(groups, lambda request: min(plan.width - 1, request.room), plan, wait=True)
-            wait += self.drafters.wait(groups, Stage.READY)
-            counts = self._counts(requests, plan)
-        drafts = [r.drafts.tokens[: counts[r.id]] if r else [] for r in batch]
-        width = self.outlook.width_for(1 + max(map(len, drafts)))
-        return Round(kind, width, batch, drafts, context, wait)
+            planned.kind = "plain"
+            return
+        planned.kind, planned.wait = self._choose_kind(groups, tuning, plan)
+        if planned.kind != "parallel":
+            gathering.waiting_since = gathering.waiting_since or self.drafters.link.now()
+            most = plan.width - 1
+            self._send(groups, lambda request: min(most, request.room), plan, wait=True)
+            self._record()
+
+    def collect(self, planned: Round) -> None:
+        """Wait for the drafts, if this kind of round does, and choose those to verify."""
+        gathering = self._gathering
+        if planned.kind in ("serial", "ordinary"):
+            self.drafters.wait(gathering.groups, Stage.READY)
+            planned.wait += self.drafters.link.now() - gathering.waiting_since
+        if gathering.express and (drafts := gathering.express.drafts()):
+            planned.drafts = drafts
+            self.tally.totals.express_rounds += 1
+        elif planned.kind != "plain":
+            planned.drafts = self._drafts(planned, gathering)
+        if not planned.prepared_ahead:
+            planned.width = self.outlook.width_for(1 + max(map(len, planned.drafts), default=0))
+            self._let_draft_ahead(planned)  # on a CPU a launch returns only when its pass has ended
+
+    def launched(self, planned: Round) -> None:
+        self._running = planned
+        if planned.prepared_ahead:
+            self._let_draft_ahead(planned)
+        self._record()
 
     def finish(
         self, done: Round, runs: Sequence[list[int]], verify: float, overhead: float
@@ -93,20 +164,52 @@ class Conductor:
 
         `verify` is the device's seconds, and `overhead` those for which the host kept it idle.
         """
-        self.drafters.exchange()  # so that the drafter's guess of the bonus token is scored too
-        acceptance = self.outlook.acceptance
+        if done is self._running:
+            self._running = None
+            if self._device_waits and (express := self._gathering.express):
+                express.start(runs)
+                self._gathering.waiting_since = self.drafters.link.now()
+        if done.kind != "serial":
+            self.drafters.exchange()  # so that the drafter's guess of the bonus token is scored too
+        offered = [request.chains if request else [] for request in done.requests]
         for request, run in zip(done.requests, runs, strict=True):
-            if request is None:
-                continue
-            if request.chains:
-                drafts = request.drafts
-                matched = common_prefix(drafts.tokens, run)
-                acceptance.score(request.record, drafts.confidence[: len(run)], matched)
-            request.commit(run)
+            if request is not None:
+                request.commit(run)
+        self._unrecorded.append(lambda: self._learn(done, runs, offered, verify, overhead))
+        if not self._device_waits:
+            self._record()
+
+    def _announce_express(self, planned: Round, plan: Plan) -> ExpressRound | None:
+        running = self._running
+        if not (running and running.kind == plan.kind == "serial" and planned.prepared_ahead):
+            return None
+        order = Order(floor=self.outlook.floor(plan), odds=tuple(self.outlook.acceptance.odds))
+        return ExpressRound.announce(
+            self.drafters, running.requests, planned.requests, plan.width - 1, order
+        )
+
+    def _record(self) -> None:
+        while self._unrecorded:
+            self._unrecorded.pop(0)()
+
+    def _learn(
+        self,
+        done: Round,
+        runs: Sequence[list[int]],
+        offered: Sequence[list[Chain]],
+        verify: float,
+        overhead: float,
+    ) -> None:
+        acceptance = self.outlook.acceptance
+        for request, run, chains in zip(done.requests, runs, offered, strict=True):
+            if request and chains:
+                matched = common_prefix(chains[0].tokens, run)
+                acceptance.score(request.record, chains[0].confidence[: len(run)], matched)
         drafted, gained = [len(drafts) for drafts in done.drafts], [len(run) for run in runs]
         self.tally.round_done(done.kind, done.width, drafted, gained, verify, done.wait)
+        seconds = verify + overhead
         self.outlook.learn(
-            done.kind, done.width, drafted, gained, done.context, verify + overhead, done.wait
+            done.kind, done.width, drafted, gained, done.context, seconds, done.wait, overhead
         )
         for end in self.drafters.ends:
             end.breaker.end_round()
@@ -141,18 +244,26 @@ class Conductor:
             parallel = plan.kind == "parallel"
         return ("parallel" if parallel else "ordinary"), wait
 
-    def _counts(self, requests: Sequence[Request], plan: Plan) -> dict[int, int]:
-        """How many of each request's drafts go into the pass."""
-        outlook = self.outlook
-        if plan.expected is None:
-            return {r.id: min(len(r.drafts.tokens), plan.width - 1, r.room) for r in requests}
+    def _drafts(self, planned: Round, gathering: _Gathering) -> list[list[int]]:
+        """Those of each request's drafts that go into the pass."""
+        outlook, plan = self.outlook, gathering.plan
+        if plan.expected is None or planned.prepared_ahead:
+            most = plan.width - 1
+            return [r.drafts.tokens[: min(most, r.room)] if r else [] for r in planned.requests]
         most = outlook.widths[-1] - 1
         gains = [
             outlook.acceptance.gains(r.record, r.drafts.confidence[: min(most, r.room)])
-            for r in requests
+            for r in gathering.requests
         ]
-        counts = drafts_to_verify(outlook.conditions, gains, outlook.widths, plan.expected.wait)
-        return {request.id: count for request, count in zip(requests, counts, strict=True)}
+        counts = iter(
+            drafts_to_verify(outlook.conditions, gains, outlook.widths, plan.expected.wait)
+        )
+        return [r.drafts.tokens[: next(counts)] if r else [] for r in planned.requests]
+
+    def _let_draft_ahead(self, planned: Round) -> None:
+        if planned.kind == "parallel":
+            counts = dict(zip(planned.requests, map(len, planned.drafts), strict=True))
+            self._send(self._gathering.groups, counts.__getitem__, self._gathering.plan, wait=False)
 
     def _send(
         self, groups: Groups, verify: Callable[[Request], int], plan: Plan, wait: bool
@@ -163,20 +274,6 @@ class Conductor:
                 order = self._order(end, plan, wait, branches=True)
                 end.sync(kept, order, self.drafters.link.now())
         self.drafters.flush()
-
-    def _probe(self, requests: Sequence[Request], tuning: Tuning, plan: Plan) -> float:
-        """Ask for two guesses: the plain round scores the first, and the second times a step.
-
-        Returns the seconds waited.
-        """
-        groups = self._assign(requests, tuning, plan)
-        for end, group in groups.items():
-            if not end.busy:
-                shared = self.drafters.shares_device(end)
-                order = Order(wait=shared, takes_turns=shared)
-                end.sync([(request, 2) for request in group], order, self.drafters.link.now())
-        self.drafters.flush()
-        return self.drafters.wait(filter(self.drafters.shares_device, groups), Stage.READY)
 
     def _order(self, end: TargetEnd, plan: Plan, wait: bool, branches: bool) -> Order:
         return Order(

@@ -1,6 +1,6 @@
 """A target's drafters: which one serves each request, and the traffic with all of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Protocol
 
@@ -15,6 +15,7 @@ from spectre_runtime.rounds.tally import Tally
 
 # Rounds that a request sits out after a drafter had no room for it.
 _REST_ROUNDS = 32
+_LISTEN_S = 0.001  # the shortest wait that a ZMQ poll offers
 
 
 class Link(Protocol):
@@ -67,6 +68,11 @@ class Drafters:
             groups.setdefault(end, []).append(request)
         return groups
 
+    def common_home(self, requests: Iterable[Request]) -> TargetEnd | None:
+        """The drafter that serves all of these, if one does."""
+        homes = {self._homes.get(request.id) for request in requests}
+        return homes.pop() if len(homes) == 1 else None
+
     def release(self, request: Request) -> None:
         if end := self._homes.pop(request.id, None):
             end.release(request)
@@ -98,6 +104,15 @@ class Drafters:
             for end in ends:
                 end.expire(stage, now)
         return now - started
+
+    def listen(self, until: Callable[[], bool]) -> None:
+        """Take in what is being drafted ahead, until `until` holds or nothing more is due."""
+        while self._any_due() and not until():
+            self._receive(_LISTEN_S)
+
+    def _any_due(self) -> bool:
+        deadlines = (end.deadline_for(Stage.DONE) for end in self.ends)
+        return any(deadline is not None and deadline > self.link.now() for deadline in deadlines)
 
     def _receive(self, timeout: float) -> None:
         for index, frame in self.link.receive(timeout):

@@ -5,7 +5,7 @@ from functools import cache
 
 from spectre_runtime.control.acceptance import Acceptance
 from spectre_runtime.control.compression import SHORT_PROMPT, hidden_span
-from spectre_runtime.control.costs import VerifyCosts
+from spectre_runtime.control.costs import PrefillCosts, VerifyCosts
 from spectre_runtime.control.forecast import Conditions
 from spectre_runtime.control.planner import Plan, Planner, least_promise
 from spectre_runtime.control.tuning import RoundKind, Tuning
@@ -20,6 +20,10 @@ _PROBED_REQUESTS = 2
 _SURPRISE = 1.5  # a round this much slower than foreseen ends its plan at once
 _HOPED_BRANCH_HIT_RATE = 0.4
 _USUAL_ANSWER = 256  # tokens; most end long before their limit
+# Quicker rounds weigh less in the speed-up, so that it always covers a few seconds.
+_FULL_WEIGHT_S = 0.1
+# Beyond this many requests some chain is always confident, so a wait never ends early.
+_FEW_REQUESTS = 4
 _CATCH_UP_RISK = 2  # the reading is lost if speculation then turns out not to pay
 
 
@@ -74,7 +78,7 @@ class Outlook:
 
     def floor(self, plan: Plan) -> float:
         """What the last drafts must promise for one more step to earn its time."""
-        if plan.expected is None:
+        if plan.expected is None or (not self._ragged and self.conditions.batch > _FEW_REQUESTS):
             return 0.0
         return least_promise(self.conditions, plan.width, plan.expected.rate)
 
@@ -104,19 +108,26 @@ class Outlook:
         context: int,
         seconds: float,
         wait: float,
+        overhead: float = 0.0,
     ) -> None:
+        """`seconds` and `wait` make up the round by the clock. `overhead` is the host's part."""
         batch = len(gained)
         verified = batch + sum(drafted) if self._ragged else batch * width
         if seconds > _SURPRISE * self._costs.at(batch, context)(verified):
             self._planned = None
         # On a shared device, drafting ahead slows the pass. The planner never asks for that.
-        if kind in ("plain", "serial") or not self._drafters.any_shares_device:
+        undisturbed = kind in ("plain", "serial") or not self._drafters.any_shares_device
+        if undisturbed:
             self._costs.observe(batch, context, verified, seconds)
         self.acceptance.end_round()
         plain = self._costs.at(batch, context)(batch) if width > 1 else seconds
-        self._tally.seconds.add(seconds + wait)
-        self._tally.waits.add(wait)
-        self._tally.plain_seconds.add(plain * sum(gained) / batch)
+        if width > 1 and undisturbed and not (self._ragged or self._costs.is_timed(batch, context)):
+            # Reading a long context costs a GPU the same at any width.
+            plain += max(0.0, seconds - overhead - self._costs.curve(verified))
+        weight = min(1.0, plain / _FULL_WEIGHT_S)
+        self._tally.seconds.add(seconds + wait, weight)
+        self._tally.waits.add(wait, weight)
+        self._tally.plain_seconds.add(plain * sum(gained) / batch, weight)
 
     def costs(self) -> Costs:
         """What a later start with the same setup can begin from."""
@@ -139,7 +150,7 @@ class Outlook:
         agreement_of = self.acceptance.agreement_of
         slowest = max(usable, key=lambda end: end.pace.costs.step(1)).pace
         shared = any(map(self._drafters.shares_device, usable))
-        read = _read_per_answered(requests, tuning, max(map(capacity, usable))) if shared else 0.0
+        room = max(map(capacity, usable))
         return Conditions(
             batch=batch,
             speculating=speculating,
@@ -150,7 +161,7 @@ class Outlook:
             shared_device=shared,
             pass_sizes=self._costs.curve.sizes if self._ragged else (),
             doubt=self.acceptance.doubt,
-            reading=slowest.prefill.get(0.0) * read,
+            reading=_reading(requests, tuning, room, slowest.prefill_costs) if shared else 0.0,
         )
 
 
@@ -166,8 +177,8 @@ def _unread(request: Request, hidden: int) -> int:
     return len(request.tokens) - (request.sent or hidden)
 
 
-def _read_per_answered(requests: Sequence[Request], tuning: Tuning, room: int) -> float:
-    """Tokens that a drafter reads, after compression, for each token of the answers.
+def _reading(requests: Sequence[Request], tuning: Tuning, room: int, costs: PrefillCosts) -> float:
+    """Seconds for which a drafter prefills, after compression, for each token of the answers.
 
     Over whole requests, as new ones keep coming. After plain rounds it may be far more: the drafter
     has all of them to catch up on, and only the rest of the answers to earn that back.
@@ -181,7 +192,8 @@ def _read_per_answered(requests: Sequence[Request], tuning: Tuning, room: int) -
         # An answer that has run long is likely to run as long again.
         likely = max(_USUAL_ANSWER, len(request.tokens) - request.prompt)
         to_come += min(request.limit - len(request.tokens), likely)
-    return max(prompts / max(1, answers), _CATCH_UP_RISK * unread / max(1, to_come))
+    arrivals = len(requests) * costs.seconds(prompts / len(requests))
+    return max(arrivals / max(1, answers), _CATCH_UP_RISK * costs.seconds(unread) / max(1, to_come))
 
 
 def _branch_hit_rate(usable: Sequence[TargetEnd]) -> float:

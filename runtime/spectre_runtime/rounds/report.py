@@ -52,6 +52,8 @@ def _speculation(conductor: Conductor) -> Speculation:
         speedup=tally.plain_seconds.get(0.0) / tally.seconds.value if tally.seconds.value else None,
         acceptance_by_position=[average.value for average in tally.by_position[: widths[-1] - 1]],
         branch_hit_rate=sum(hit_rates) / len(hit_rates) if hit_rates else None,
+        graphs=tally.graphs,
+        fallbacks=tally.fallbacks,
     )
 
 
@@ -82,6 +84,7 @@ def _drafter(end: TargetEnd, endpoint: str, shares_device: bool) -> Drafter:
         compressed_requests=sum(bool(request.hidden) for request in requests),
         link_ms=end.pace.link.milliseconds,
         prefill_ms_per_token=end.pace.prefill.milliseconds,
+        fallbacks=list(identity.fallbacks) if identity else [],
     )
     if load and end.load_is_current:
         drafter.draft_kv_tokens, drafter.kv_capacity = load.draft_kv_tokens, load.kv_capacity

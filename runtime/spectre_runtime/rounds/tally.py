@@ -16,6 +16,8 @@ class Tally:
     def __init__(self, wall_clock: Callable[[], float]) -> None:
         self.wall_clock = wall_clock
         self.totals = Totals()
+        self.graphs = False
+        self.fallbacks: list[str] = []
         self.round_number = 0
         self.recent: deque[Round] = deque(maxlen=RECENT_ROUNDS)
         self.events: deque[Event] = deque(maxlen=RECENT_EVENTS)

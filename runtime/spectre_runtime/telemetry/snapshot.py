@@ -75,6 +75,7 @@ class Drafter(Struct, kw_only=True):
     draft_time_share: float | None = None  # of the last RATE_WINDOW_S, 0 to 1
     bad_frames: int | None = None  # that it dropped, from any peer
     native: NativeLoad = field(default_factory=NativeLoad)
+    fallbacks: list[str] = []  # a sentence for each fast path that failed its start-up check
 
 
 class Speculation(Struct, kw_only=True):
@@ -97,6 +98,8 @@ class Speculation(Struct, kw_only=True):
     speedup: float | None = None  # estimated, of recent rounds over plain ones
     acceptance_by_position: list[float | None] = []  # of drafts offered there, first draft first
     branch_hit_rate: float | None = None  # share of rollbacks that found a branch ready
+    graphs: bool | None = None  # whether the target's passes replay CUDA graphs
+    fallbacks: list[str] = []  # as a drafter's, for the target
 
 
 class Seconds(Struct, kw_only=True):
@@ -107,6 +110,7 @@ class Seconds(Struct, kw_only=True):
     prefill: float = 0.0
     draft: float = 0.0  # the drafters' steps for this target
     draft_prefill: float = 0.0
+    # These two are the host's work alone, without its waits for the device.
     bookkeeping: float = 0.0  # processor time to plan rounds, talk to drafters and count
     scheduler: float = 0.0  # processor time that SGLang spends between two rounds
 
@@ -129,6 +133,7 @@ class Totals(Struct, kw_only=True):
     rollbacks: int = 0
     branch_hits: int = 0
     draft_steps: int = 0
+    express_rounds: int = 0  # serial rounds whose drafts came ahead of the bookkeeping
     prefill_tokens: int = 0
     plain_requests: dict[str, int] = {}  # that cannot speculate, by reason
     seconds: Seconds = field(default_factory=Seconds)

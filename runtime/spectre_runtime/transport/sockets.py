@@ -1,23 +1,35 @@
-"""The draft link's sockets: a drafter binds a ROUTER, and each target connects a DEALER to it."""
+"""The draft link's sockets: a drafter binds a ROUTER, and each target connects a DEALER to it.
+
+On one machine they go direct instead, if both can.
+"""
 
 import hashlib
 import math
 import os
+import select
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import zmq
 from zmq.utils import z85
 
 from spectre_runtime.protocol.wire import MAX_FRAME_BYTES
+from spectre_runtime.transport.direct import (
+    QUEUE_FRAMES,
+    Connection,
+    Listener,
+    direct_path,
+    serve,
+    watch,
+)
 
-# Frames that may wait for one peer. Beyond that they are dropped, which the protocol survives.
-_QUEUE_FRAMES = 64
 # Taken in at once, so that a flood cannot keep a scheduler from its own work.
 _FRAMES_PER_TURN = 256
 _RECONNECT_MS = 100
 _KEEPALIVE_S = 10
+# As plain numbers: arithmetic on enums is slow enough to show in a round.
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
 class DrafterSocket:
@@ -27,47 +39,94 @@ class DrafterSocket:
             self.socket.curve_secretkey = _server_keys(secret)[1]
             self.socket.curve_server = True
         previous = os.umask(0o077)  # an IPC socket is a file, and prompts pass through it
+        self._direct: Listener | None = None
         try:
+            # First, so that no target begins with ZMQ and then changes over.
+            with suppress(OSError):  # such as a path that is now too long
+                self._direct = Listener(path) if (path := direct_path(address)) else None
             self.socket.bind(address)
         finally:
             os.umask(previous)
+        # What a `zmq.Poller` must watch to learn of frames.
+        self.sources: list[zmq.Socket | int] = [self.socket]
+        if self._direct:
+            self.sources.append(self._direct.readable.fileno())
 
     def receive(self) -> list[tuple[bytes, bytes]]:
         """(sender, frame) for what has arrived."""
-        return [(parts[0], parts[-1]) for parts in _drain(self.socket)]
+        frames = [(parts[0], parts[-1]) for parts in _drain(self.socket)]
+        return frames + self._direct.receive() if self._direct else frames
 
     def send(self, target: bytes, frame: bytes) -> None:
-        self.socket.send_multipart([target, frame], zmq.NOBLOCK)  # a ROUTER drops when full
+        if self._direct and target in self._direct.connections:
+            self._direct.send(target, frame)
+        else:
+            self.socket.send_multipart([target, frame], zmq.NOBLOCK)  # a ROUTER drops when full
 
 
 class TargetSockets:
-    def __init__(self, addresses: Sequence[str], secret: str | None) -> None:
+    def __init__(self, addresses: Sequence[str], secret: str | None, spin_s: float = 0.0) -> None:
+        """A wait keeps its core busy for the first `spin_s`, since a sleeping thread wakes late."""
         self.sockets = [_connect(address, secret) for address in addresses]
+        self._paths = [direct_path(address) for address in addresses]
+        self._direct: dict[int, Connection] = {}  # by drafter
+        self._spin_s = spin_s
+        self.on_spin: Callable[[float], None] = lambda seconds: None  # told the CPU time of waits
+        self._readable = select.epoll()
+        self.sources: list[zmq.Socket | int] = [*self.sockets, self._readable.fileno()]
         self._poller = zmq.Poller()
-        for socket in self.sockets:
-            self._poller.register(socket, zmq.POLLIN)
+        for source in self.sources:
+            self._poller.register(source, zmq.POLLIN)
 
     def now(self) -> float:
         return time.monotonic()
 
     def send(self, drafter: int, frame: bytes) -> None:
+        if connection := self._direct.get(drafter) or self._go_direct(drafter):
+            connection.send(frame)
+            if connection.closed:
+                del self._direct[drafter]
+            elif connection.has_unsent:
+                watch(self._readable, connection)
+            return
         with suppress(zmq.Again):
             self.sockets[drafter].send(frame, zmq.NOBLOCK)
 
     def receive(self, timeout: float) -> list[tuple[int, bytes]]:
-        ready = dict(self._poller.poll(math.ceil(timeout * 1e3)))
-        return [
-            (index, parts[-1])
-            for index, socket in enumerate(self.sockets)
-            if socket in ready
-            for parts in _drain(socket)
-        ]
+        if timeout <= 0:
+            return self._arrived()
+        started, used = time.monotonic(), time.thread_time()
+        while not (frames := self._arrived()) and (waited := time.monotonic() - started) < timeout:
+            if waited >= self._spin_s:
+                self._poller.poll(math.ceil((timeout - waited) * 1e3))
+        self.on_spin(time.thread_time() - used)
+        return frames
+
+    def _arrived(self) -> list[tuple[int, bytes]]:
+        frames: list[tuple[int, bytes]] = []
+        for fd, events in self._readable.poll(0):
+            index, connection = next(item for item in self._direct.items() if item[1].fd == fd)
+            frames += [(index, frame) for frame in serve(self._readable, connection, events)]
+            if connection.closed:
+                del self._direct[index]
+        for index, socket in enumerate(self.sockets):
+            if not (frames and index in self._direct):
+                frames += [(index, parts[-1]) for parts in _drain(socket)]
+        return frames
+
+    def _go_direct(self, drafter: int) -> Connection | None:
+        path = self._paths[drafter]
+        connection = Connection.to(path) if path else None
+        if connection:
+            self._direct[drafter] = connection
+            self._readable.register(connection.fd, select.EPOLLIN)
+        return connection
 
 
 def _socket(kind: int, address: str) -> zmq.Socket:
     socket: zmq.Socket = zmq.Context.instance().socket(kind)
     socket.linger = 0
-    socket.sndhwm = socket.rcvhwm = _QUEUE_FRAMES
+    socket.sndhwm = socket.rcvhwm = QUEUE_FRAMES
     # ZMQ cuts the connection without a word, so leave room to count frames just over the limit.
     socket.maxmsgsize = 2 * MAX_FRAME_BYTES
     socket.ipv6 = address.startswith("tcp://[")
@@ -96,6 +155,6 @@ def _server_keys(secret: str) -> tuple[bytes, bytes]:
 
 def _drain(socket: zmq.Socket) -> list[list[bytes]]:
     messages: list[list[bytes]] = []
-    while len(messages) < _FRAMES_PER_TURN and int(socket.get(zmq.EVENTS)) & zmq.POLLIN:
+    while len(messages) < _FRAMES_PER_TURN and int(socket.get(_EVENTS)) & _READABLE:
         messages.append(socket.recv_multipart(zmq.NOBLOCK))
     return messages

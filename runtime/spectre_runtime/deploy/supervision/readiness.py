@@ -4,6 +4,8 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
+from itertools import cycle, islice
+from typing import Any
 
 import httpx
 
@@ -24,6 +26,22 @@ WARM_UP_PROMPTS = (
     "def count_words(text):\n    # Return how often each word occurs.\n",
     "The best way to learn a language is",
     "Monday, Tuesday, Wednesday,",
+)
+LONG_WARM_UP_TOKENS = 1000  # too few to be compressed
+_ONE_ROUND_TOKENS = 3  # the prefill's, a draft, and the round's own
+_WARM_UP_VARIANTS: tuple[dict[str, Any], ...] = (
+    {"sampling_params": {"temperature": 0.7}},
+    {"sampling_params": {"temperature": 0.7, "top_p": 0.9, "top_k": 20}},
+    {"sampling_params": {"temperature": 0.7, "min_p": 0.05}},
+    {
+        "sampling_params": {
+            "frequency_penalty": 0.1,
+            "repetition_penalty": 1.1,
+            "min_new_tokens": 2,
+        },
+        "return_logprob": True,
+        "top_logprobs_num": 2,
+    },
 )
 
 
@@ -106,21 +124,35 @@ class Readiness:
             if len(self._plan.workers) > 1:
                 raise SpectreError("The drafter connected, but sent no drafts. See `spectre logs`.")
             self._report("No drafts have arrived yet: the drafter may be overloaded.")
+        if (status := self._patiently(client.status)).speculation.graphs:
+            self._report("Warming up sampling, batches and long prompts")
+            self._warm_up_kernels(http, status.target.kv_capacity or 0)
         self._patiently(lambda: client.set({"mode": mode}))
+
+    def _warm_up_kernels(self, http: httpx.Client, kv_capacity: int) -> None:
+        """A GPU builds a kernel when it is first used, which would stall a user's request.
+
+        The long prompt also shows the planner what a large prefill costs the drafter.
+        """
+        ids = list(islice(cycle(range(64, 192)), min(LONG_WARM_UP_TOKENS, kv_capacity // 4)))
+        batch: dict[str, Any] = {"input_ids": [ids[1:6], ids[2:9]]}
+        for body in ({"input_ids": ids}, *(batch | variant for variant in _WARM_UP_VARIANTS)):
+            sampling = _sampling(_ONE_ROUND_TOKENS) | body.get("sampling_params", {})
+            # A server that refuses one of these will never run its kernels either.
+            self._post(http, body | {"sampling_params": sampling})
 
     def _generate(self, http: httpx.Client, prompt: str) -> None:
         tokens = REPEAT_WARM_UP_TOKENS if self._plan.reuses_costs else WARM_UP_TOKENS
-        sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
-        try:
-            response = http.post(
-                f"{self._plan.front.url}/generate",
-                json={"text": prompt, "sampling_params": sampling},
-                timeout=self._plan.start_timeout,
-            )
-        except httpx.HTTPError as error:
-            raise SpectreError(f"The first request failed ({error}). See `spectre logs`.") from None
+        response = self._post(http, {"text": prompt, "sampling_params": _sampling(tokens)})
         if response.is_error:
             raise SpectreError(f"The first request failed: {response.text[:300]}")
+
+    def _post(self, http: httpx.Client, body: dict[str, Any]) -> httpx.Response:
+        try:
+            url = f"{self._plan.front.url}/generate"
+            return http.post(url, json=body, timeout=self._plan.start_timeout)
+        except httpx.HTTPError as error:
+            raise SpectreError(f"The first request failed ({error}). See `spectre logs`.") from None
 
     def _patiently(self, call: Callable[[], Reply]) -> Reply:
         while True:
@@ -133,6 +165,10 @@ class Readiness:
         """The supervisor cancels at the start's deadline, which bounds every loop here."""
         if self.cancelled.wait(POLL_S):
             raise Cancelled
+
+
+def _sampling(tokens: int) -> dict[str, Any]:
+    return {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
 
 
 def is_ready(http: httpx.Client, url: str) -> bool:

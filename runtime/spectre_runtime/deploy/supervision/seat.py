@@ -13,6 +13,7 @@ from spectre_runtime.deploy.supervision.logs import Log, log_path
 from spectre_runtime.deploy.supervision.worker import Worker
 from spectre_runtime.errors import SpectreError, UsageError
 from spectre_runtime.telemetry.record import Process, WorkerRecord
+from spectre_runtime.worker_spec import NOTE_PREFIX
 
 # What SGLang logs as it loads, and how progress words it.
 _MILESTONES = {"Load weight begin": "loading weights", "graph begin": "capturing CUDA graphs"}
@@ -100,5 +101,7 @@ class Seat:
         return *diagnose(lines, worker.exit_code), lines
 
     def _note_milestone(self, line: str) -> None:
+        if line.startswith(NOTE_PREFIX):
+            self._report(f"{self.plan.name}: {line.removeprefix(NOTE_PREFIX)}")
         for sign in [sign for sign in self._milestones if sign in line]:
             self._report(f"{self.plan.name}: {self._milestones.pop(sign)}")

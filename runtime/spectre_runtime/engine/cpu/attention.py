@@ -125,12 +125,13 @@ class CpuAttention(AttentionBackend):
         return False
 
     def init_forward_metadata(self, batch: Any) -> None:
-        lengths = batch.seq_lens.tolist()
         if batch.forward_mode.is_decode():
+            lengths = batch.seq_lens.tolist()
             cached, new = [length - 1 for length in lengths], [1] * len(lengths)
         elif batch.forward_mode.is_target_verify():
             verify = batch.spec_info
-            cached, new = lengths, verify.widths or [verify.draft_token_num] * len(lengths)
+            cached = (batch.seq_lens_cpu - verify.draft_token_num).tolist()  # it counts the chain
+            new = verify.widths or [verify.draft_token_num] * len(cached)
         else:
             cached, new = batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu
         self.prepare(batch.req_pool_indices.tolist(), cached, new, batch.out_cache_loc)

@@ -32,6 +32,13 @@ def _idle_unless_drafting(original: Callable[..., None], scheduler: Any) -> None
         original(scheduler)
 
 
+def _sleep_unless_drafting(original: Callable[..., None], scheduler: Any) -> None:
+    if _service and _service.model.held_rows and scheduler.idle_sleeper is not None:
+        _service.draft_while_idle()
+    else:
+        original(scheduler)
+
+
 def _flush(original: Callable[..., bool], scheduler: Any, *args: Any, **kwargs: Any) -> bool:
     if _service:
         _service.forget_everything()
@@ -51,6 +58,7 @@ HOOKS: dict[str, Callable[..., Any]] = {
     "managers.scheduler.Scheduler.__init__": _start,
     "managers.scheduler.Scheduler.get_next_batch_to_run": _schedule,
     "managers.scheduler.Scheduler.on_idle": _idle_unless_drafting,
+    "managers.scheduler.Scheduler.maybe_sleep_on_idle": _sleep_unless_drafting,
     "managers.scheduler.Scheduler.flush_cache": _flush,
     # So that SGLang's check for leaks adds up.
     f"{_OBSERVER}.session_held_tokens": _held_tokens,

@@ -16,16 +16,23 @@ from spectre_runtime.engine.arguments import (
     GPU_DRAFTER_CHUNK,
 )
 from spectre_runtime.engine.device import Stopwatch, to_device
+from spectre_runtime.engine.drafter.burst import Bursts, PreparedBurst
+from spectre_runtime.engine.drafter.burst_check import check_bursts
 from spectre_runtime.engine.drafter.kv import DraftKv
+from spectre_runtime.engine.drafter.step_graphs import LONGEST_BURST, StepGraphs, choose
+from spectre_runtime.engine.fast_paths import or_fall_back
+from spectre_runtime.engine.graphs import has_graphs
 from spectre_runtime.protocol.model import Feed, Guess
 from spectre_runtime.protocol.peer import CATCH_UP
 
-_RANKS = 4  # the best token and its runners-up
 _MOST_SEQUENCES = 256
+# A graph reads a sequence's KV again for each of its new tokens. Up to this many tokens of KV in
+# all, that is quicker than launching a prefill.
+_MOST_REREAD_TOKENS = 1 << 17
 
 
 class SglangDraftModel(DraftKv):
-    def __init__(self, scheduler: Any, kv_share: float) -> None:
+    def __init__(self, scheduler: Any, kv_share: float, fast_paths: bool = True) -> None:
         super().__init__(scheduler, kv_share)
         self._scheduler = scheduler
         self._runner = scheduler.tp_worker.model_runner
@@ -42,41 +49,108 @@ class SglangDraftModel(DraftKv):
         self.longest_burst = 1 if on_processor else 4
         self.prefill_chunk = CPU_DRAFT_CONTEXT_CHUNK if on_processor else GPU_DRAFTER_CHUNK
         self.quick_prefill = 4 * self.prefill_chunk
+        self.fallbacks: list[str] = []
+        self._bursts: Bursts | None = None
+        self._most_rows = self._rows.size
+        if has_graphs(self._runner):
+            self._most_rows = self._runner.decode_cuda_graph_runner.max_bs
+            if fast_paths:
+                with or_fall_back(self.fallbacks, "draft steps are launched one by one"):
+                    self._use_bursts()
+            self.most_sequences = min(self.most_sequences, self._most_rows)
 
     def run(self, feeds: Sequence[Feed], steps: int) -> tuple[list[list[Guess]], float]:
         self.write_table()
-        rows = [feed.cache.row for feed in feeds]
-        lengths = [feed.cache.length + len(feed.tokens) for feed in feeds]
+        rows, cached = [feed.cache.row for feed in feeds], [feed.cache.length for feed in feeds]
+        tokens = [feed.tokens for feed in feeds]
+        if max(map(max, tokens)) >= self.vocabulary:
+            # The target's table may be longer than ours. Such an id stays in the protocol's books.
+            tokens = [[t if t < self.vocabulary else 0 for t in new] for new in tokens]
         with self._forward_stream():
-            stopwatch = Stopwatch(self._device)
-            best = [self._read(feeds).softmax(-1).topk(_RANKS)]
-            for step in range(1, steps):
-                self._protect_host_plan()
-                grown = [length + step for length in lengths]
-                logits = self._decode(rows, grown, best[-1].indices[:, 0])
-                best.append(logits.softmax(-1).topk(_RANKS))
-            stopwatch.stop()
-            tokens = torch.stack([top.indices for top in best], 1).tolist()
-            chances = torch.stack([top.values for top in best], 1).nan_to_num().tolist()
-        for feed, length in zip(feeds, lengths, strict=True):
-            feed.cache.length = length + steps - 1
-        guesses = [list(map(Guess, *pair)) for pair in zip(tokens, chances, strict=True)]
+            if self._bursts:
+                outcome = self._burst(self._bursts, rows, cached, tokens, steps)
+            else:
+                outcome = self._step_by_step(rows, cached, tokens, steps)
+        for feed in feeds:
+            feed.cache.length += len(feed.tokens) + steps - 1
+        return outcome
+
+    @property
+    def has_bursts(self) -> bool:
+        return self._bursts is not None
+
+    def prepare_burst(
+        self, caches: Sequence[Any], committed: Sequence[int], unfed: Sequence[int], steps: int
+    ) -> PreparedBurst | None:
+        bursts = self._bursts
+        if not bursts or 2 * len(caches) > bursts.most_rows:
+            return None
+        # Growing now would interrupt the target's pass on a shared GPU, so each burst grows the
+        # sequences for the next.
+        if not all(self.has_room(cache, cache.length + 1 + steps) for cache in caches):
+            return None
+
+        def grow() -> None:
+            for cache in caches:
+                self.reserve(cache, cache.length + 1 + steps)
+            self.write_table()
+
+        return PreparedBurst(
+            bursts, self._forward_stream, grow, self.vocabulary, caches, committed, unfed, steps
+        )
+
+    @torch.no_grad()
+    def _use_bursts(self) -> None:
+        bursts = Bursts(StepGraphs(self._runner, min(_MOST_SEQUENCES, self._most_rows)))
+        check_bursts(self._runner, self, bursts)
+        torch.get_device_module(self._device).synchronize()  # rounds use other streams
+        self._bursts, self._most_rows, self.longest_burst = bursts, bursts.most_rows, LONGEST_BURST
+        self.headroom = 1 + LONGEST_BURST  # for an express round
+
+    def _burst(
+        self,
+        bursts: Bursts,
+        rows: list[int],
+        cached: list[int],
+        tokens: list[list[int]],
+        steps: int,
+    ) -> tuple[list[list[Guess]], float]:
+        if max(map(len, tokens)) <= CATCH_UP or _fits_graphs(bursts, cached, tokens):
+            return bursts.run(rows, cached, tokens, steps)
+        stopwatch = Stopwatch(self._device)
+        behind = [(r, c, t[:-1]) for r, c, t in zip(rows, cached, tokens, strict=True) if t[1:]]
+        batches.extend(self._runner, *zip(*behind, strict=True))
+        stopwatch.stop()
+        cached = [held + len(new) - 1 for held, new in zip(cached, tokens, strict=True)]
+        guesses, seconds = bursts.run(rows, cached, [new[-1:] for new in tokens], steps)
+        return guesses, seconds + stopwatch.seconds()
+
+    def _step_by_step(
+        self, rows: list[int], cached: list[int], tokens: list[list[int]], steps: int
+    ) -> tuple[list[list[Guess]], float]:
+        stopwatch = Stopwatch(self._device)
+        best = [choose(self._read(rows, cached, tokens))]
+        for step in range(1, steps):
+            self._protect_host_plan()
+            grown = [held + len(new) + step for held, new in zip(cached, tokens, strict=True)]
+            best.append(choose(self._decode(rows, grown, best[-1].indices[:, 0])))
+        stopwatch.stop()
+        chosen = torch.stack([top.indices for top in best], 1).tolist()
+        chances = torch.stack([top.values for top in best], 1).nan_to_num().tolist()
+        guesses = [list(map(Guess, *pair)) for pair in zip(chosen, chances, strict=True)]
         return guesses, stopwatch.seconds()
 
-    def _read(self, feeds: Sequence[Feed]) -> torch.Tensor:
-        # The target's table may be longer than ours. Such an id stays in the protocol's books.
-        tokens = [[t if t < self.vocabulary else 0 for t in feed.tokens] for feed in feeds]
+    def _read(self, rows: list[int], cached: list[int], tokens: list[list[int]]) -> torch.Tensor:
         counts = [len(new) for new in tokens]
-        if max(counts) > CATCH_UP or sum(counts) > self._rows.size:
-            rows, cached = [f.cache.row for f in feeds], [f.cache.length for f in feeds]
+        if max(counts) > CATCH_UP or sum(counts) > self._most_rows:
             return batches.extend(self._runner, rows, cached, tokens)
         # A few tokens of one sequence go in as rows of a decode batch, which replays its graph.
         # Each layer stores the KV of all rows before any row attends.
-        rows = [feed.cache.row for feed in feeds for _ in feed.tokens]
-        lengths = [f.cache.length + i + 1 for f in feeds for i in range(len(f.tokens))]
+        repeated = [row for row, count in zip(rows, counts, strict=True) for _ in range(count)]
+        lengths = [held + i + 1 for held, n in zip(cached, counts, strict=True) for i in range(n)]
         flat = to_device([token for new in tokens for token in new], self._device)
-        logits = self._decode(rows, lengths, flat)
-        if len(rows) == len(feeds):
+        logits = self._decode(repeated, lengths, flat)
+        if len(repeated) == len(rows):
             return logits
         return logits[to_device([end - 1 for end in accumulate(counts)], self._device)]
 
@@ -95,4 +169,12 @@ class SglangDraftModel(DraftKv):
         with scheduler.forward_stream_ctx:
             scheduler.forward_stream.wait_stream(scheduler.schedule_stream)
             yield
-        scheduler._apply_war_barrier()
+        # The host waits for these passes before the scheduler goes on, so that needs no barrier.
+        self._runner.shared_read_done_event = None
+
+
+def _fits_graphs(bursts: Bursts, cached: list[int], tokens: list[list[int]]) -> bool:
+    reread = sum(
+        (held + len(new)) * (len(new) - 1) for held, new in zip(cached, tokens, strict=True)
+    )
+    return reread <= _MOST_REREAD_TOKENS and sum(map(len, tokens)) <= bursts.most_tokens

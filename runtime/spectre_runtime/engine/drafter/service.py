@@ -8,9 +8,10 @@ from typing import Any
 import zmq
 
 from spectre_runtime.control.priority import Priority, has_time_for_branches
-from spectre_runtime.engine.device import describe_device
+from spectre_runtime.engine.device import SPIN_S, describe_device
 from spectre_runtime.engine.drafter.model import SglangDraftModel
 from spectre_runtime.engine.fatal import fatal
+from spectre_runtime.engine.graphs import has_graphs
 from spectre_runtime.engine.pools import kv_tokens_in_use, require_plain_kv
 from spectre_runtime.protocol import wire
 from spectre_runtime.protocol.drafter_end import DrafterEnd
@@ -20,13 +21,17 @@ from spectre_runtime.transport.sockets import DrafterSocket
 from spectre_runtime.worker_spec import LINK_SECRET_VARIABLE, DrafterSpec
 
 _LONGEST_STEP_HALF_LIFE_S = 10.0
+_SPINS = (
+    64  # looks at the link for each look at the server's own requests: about half a millisecond
+)
+_HOUSEKEEPING_S = 1.0  # as often as an idle SGLang wakes
 
 
 class DraftService:
     def __init__(self, scheduler: Any, spec: DrafterSpec) -> None:
         require_plain_kv(scheduler, spec.model)
         self._scheduler = scheduler
-        self.model = model = SglangDraftModel(scheduler, spec.draft_kv_share)
+        self.model = model = SglangDraftModel(scheduler, spec.draft_kv_share, spec.fast_paths)
         identity = Identity(
             instance=secrets.randbits(60),
             model=spec.model[-256:],
@@ -34,6 +39,8 @@ class DraftService:
             device=describe_device(spec.device),
             context=min(scheduler.max_req_len, model.kv_cap, MAX_CONTEXT),
             quick_prefill=model.quick_prefill,
+            fallbacks=tuple(model.fallbacks),
+            express=model.has_bursts,
         )
         self._end = DrafterEnd(model, identity, spec.tokenizer_fingerprint, self._load)
         self._priority = Priority(spec.native_every)
@@ -42,7 +49,10 @@ class DraftService:
         except zmq.ZMQError as error:
             fatal(f"cannot listen on {spec.listen} ({error.strerror}). Choose another address.")
         if scheduler.idle_sleeper is not None:
-            scheduler.idle_sleeper.poller.register(self._socket.socket, zmq.POLLIN)
+            for source in self._socket.sources:
+                scheduler.idle_sleeper.poller.register(source, zmq.POLLIN)
+        self._spin_s = SPIN_S if has_graphs(scheduler.tp_worker.model_runner) else 0.0
+        self._last_step = 0.0
         self.has_work = False
         self._draft_time, self._native_time, self._native_tokens = Window(), Window(), Window()
         self._native_since: float | None = None
@@ -75,40 +85,72 @@ class DraftService:
         if held_back and self._shed():
             running.batch_is_full = False
 
+    def draft_while_idle(self) -> None:
+        """In place of the scheduler's sleep, so that a request for drafts skips its whole loop.
+
+        Returns when the server's own work arrives, and now and then for its housekeeping.
+        """
+        poller, until = self._scheduler.idle_sleeper.poller, time.monotonic() + _HOUSEKEEPING_S
+        # Housekeeping follows a step if it can, so that the target is busy meanwhile.
+        while self.model.held_rows and self._last_step < until:
+            now = time.monotonic()
+            if now > until + _HOUSEKEEPING_S:
+                return
+            spins = self.has_work or now - self._last_step < self._spin_s
+            ready = poller.poll(0 if spins else 1e3 * _HOUSEKEEPING_S)
+            if any(source not in self._socket.sources for source, _ in ready):
+                return
+            self._priority.native_had_its_turn()
+            self._draft(_SPINS if spins and not (ready or self.has_work) else 1)
+
     def forget_everything(self) -> None:
         self._end.forget_requests()
         self.model.give_back(everything=True)
 
-    def _draft(self) -> None:
+    def _draft(self, looks: int = 1) -> None:
+        """`looks`: how often to look for frames before giving up."""
         scheduler = self._scheduler
-        may_branch = has_time_for_branches(
-            native_requests=scheduler.running_batch.batch_size() + len(scheduler.waiting_queue),
-            draft_share=self._draft_time.per_second(time.monotonic()),
-        )
-        self._exchange()
-        while allowed := self._priority.draft_steps_allowed():
+        # SGLang's watchdog tells a hung pass from an idle server by this and by `forward_ct`.
+        native_batch, scheduler.cur_batch_for_debug = scheduler.cur_batch_for_debug, _DRAFTING
+        arrived = any(self._exchange() for _ in range(looks))
+        self.has_work |= arrived  # until a step finds none
+        natives = scheduler.running_batch.batch_size() + len(scheduler.waiting_queue)
+        share = self._draft_time.per_second(time.monotonic()) if natives else 0.0
+        may_branch = has_time_for_branches(natives, share)
+        while self.has_work and (allowed := self._priority.draft_steps_allowed()):
             started = time.monotonic()
-            # SGLang's watchdog looks at these two to tell a hung pass from an idle server.
-            native_batch, scheduler.cur_batch_for_debug = scheduler.cur_batch_for_debug, _DRAFTING
             steps = self._end.step(allowed, may_branch)
-            scheduler.cur_batch_for_debug = native_batch
             self.has_work = bool(steps)
             if not steps:
-                return
-            scheduler.forward_ct += 1
-            self._priority.drafted(steps)
-            self._spent(self._draft_time, started, time.monotonic())
+                break
             self._reply()
+            self._drafted(steps, started)
             self._exchange()
+        scheduler.cur_batch_for_debug = native_batch
 
-    def _exchange(self) -> None:
-        if frames := self._socket.receive():
-            for sender, frame in frames:
-                self._end.receive(sender, frame, time.monotonic())
+    def _exchange(self) -> bool:
+        frames = self._socket.receive()
+        for sender, frame in frames:
+            started = time.monotonic()
+            steps = self._end.receive(sender, frame, started)
+            self._send()
+            if steps:
+                self._drafted(steps, started)
+        if frames:
             self._reply()
+        return bool(frames)
+
+    def _drafted(self, steps: int, started: float) -> None:
+        self._scheduler.forward_ct += 1
+        self._priority.drafted(steps)
+        self._last_step = time.monotonic()
+        self._spent(self._draft_time, started, self._last_step)
 
     def _reply(self) -> None:
         self._end.collect_replies()
+        self._send()
+
+    def _send(self) -> None:
         for target, message in self._end.outbox:
             self._socket.send(target, wire.encode(message))
         self._end.outbox.clear()

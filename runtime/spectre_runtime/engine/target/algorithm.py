@@ -23,6 +23,7 @@ class Algorithm(CustomSpecAlgo):
         return False
 
     def create_future_map(self, device: Any, req_to_token_pool: Any, **needs: bool) -> Any:
+        needs["needs_cpu_seq_lens"] = False  # the worker keeps them, with fewer waits
         return FutureMap(device, self, req_to_token_pool, **needs)
 
 

@@ -1,7 +1,9 @@
 """At start-up, on the user's own hardware: verification must be right, and its cost is measured."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import cycle, islice
+from random import Random
 from typing import Any
 
 import torch
@@ -10,17 +12,17 @@ from sglang.srt.runtime_context import get_exec
 from spectre_runtime.control.costs import TIMED_PASS_SIZES
 from spectre_runtime.engine import batches
 from spectre_runtime.engine.device import Stopwatch, to_device
+from spectre_runtime.engine.fast_paths import MismatchError, tolerance
 from spectre_runtime.engine.fatal import fatal
-from spectre_runtime.engine.target.verify import VerifyPass
+from spectre_runtime.engine.graphs import has_graphs
+from spectre_runtime.engine.target.verify import Launched, VerifyPass
 from spectre_runtime.engine.target.widths import Widths
 
 _PROMPT = (
     "The river runs through the town and out to the sea, past the old mill and the new bridge."
 )
-_PREFIX = 4
-# Of the logits' spread. A wrong mask or position moves them by about the whole spread.
-_TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.2}
-_QUANTISED_TOLERANCE = 0.35  # activations are rounded too, with scales that depend on the pass
+_LEAST_PREFIX = 4
+_CHECKED_BATCH = 3  # graphs pad it
 _LONGEST_TIMED_PASS_S = 1.2
 _TIMING_BUDGET_S = 0.05  # for each size: quick passes are repeated, and the best counts
 
@@ -29,59 +31,61 @@ class Trial:
     """One short private sequence in the target's pool."""
 
     def __init__(self, worker: Any, widths: Widths, verify: VerifyPass, row: int) -> None:
-        self._runner = worker.model_runner
+        self._runner = runner = worker.model_runner
         self._widths = widths
         self._verify = verify
         self._row = row
+        self._prefix = prefix = _prefix_length(runner.page_size)
         prompt = worker.tokenizer.encode(_PROMPT) if worker.tokenizer else [*range(1, 9)]
-        self._tokens = (prompt * 8)[: _PREFIX + widths.available[-1]]
-        batches.extend(self._runner, [row], [0], [self._tokens[:_PREFIX]])
+        self._tokens = list(islice(cycle(prompt), prefix + widths.available[-1]))
+        self._expected: dict[int, torch.Tensor] = {}  # logits after so many tokens of the chain
+        batches.extend(runner, [row], [0], [self._tokens[:prefix]])
 
     def check(self) -> None:
         """Verification at each width against SGLang's ordinary pass over the same tokens."""
-        tokens, widths = self._tokens, self._widths
+        tokens, widths, prefix = self._tokens, self._widths, self._prefix
         # A ragged backend has one path for narrow passes and one for wide ones.
         tried = {2, widths.available[-1]} if widths.ragged else widths.available
-        ends = sorted({1, *tried})
-        expected = {
-            end: batches.extend(
-                self._runner, [self._row], [_PREFIX], [tokens[_PREFIX : _PREFIX + end]]
-            )[0].clone()
-            for end in ends
-        }
-        config = self._runner.model_config
-        tolerance = _QUANTISED_TOLERANCE if config.quantization else _TOLERANCE[config.dtype]
-        if getattr(self._runner, "kv_cache_dtype", config.dtype) != config.dtype:
-            tolerance = _QUANTISED_TOLERANCE
+        for end in sorted({1, *tried}):
+            chain = tokens[prefix : prefix + end]
+            self._expected[end] = batches.extend(self._runner, [self._row], [prefix], [chain])[
+                0
+            ].clone()
+        allowed = tolerance(self._runner)
         for width in tried:
-            logits = self._pass([width], width)
-            for end in (end for end in ends if end <= width):
-                error = float((logits[end - 1] - expected[end]).std() / expected[end].std())
-                if not error <= tolerance:
-                    backend = get_exec().kernel.attention_backend
-                    other = "flashinfer" if backend == "triton" else "triton"
-                    fatal(
-                        f"verification at width {width} disagrees with ordinary decoding on the "
-                        f"{backend} attention backend (error {error:.2f}, allowed {tolerance}). "
-                        f"Try --target-args '--attention-backend {other}' or "
-                        "--target-args '--disable-cuda-graph'."
-                    )
+            if not (error := self._error(width, ahead=False)) <= allowed:
+                backend = get_exec().kernel.attention_backend
+                other = "flashinfer" if backend == "triton" else "triton"
+                fatal(
+                    f"verification at width {width} disagrees with ordinary decoding on the "
+                    f"{backend} attention backend (error {error:.2f}, allowed {allowed}). "
+                    f"Try --target-args '--attention-backend {other}' or "
+                    "--target-args '--disable-cuda-graph'."
+                )
+
+    def check_late_drafts(self, agree: Callable[[float], float]) -> None:
+        """The same for passes that are prepared before their drafts. Call after `check`."""
+        allowed = tolerance(self._runner)
+        for width in self._widths.available[1:]:
+            if not (error := agree(self._error(width, ahead=True))) <= allowed:
+                raise MismatchError(
+                    f"width {width} disagrees with ordinary decoding", error, allowed
+                )
 
     def time_passes(self, agree: Any) -> dict[int, float]:
         """Milliseconds by tokens. `agree` gives every rank the first rank's figure."""
-        timings = {}
+        timings, on_cpu = {}, self._runner.device == "cpu" and not has_graphs(self._runner)
         for size in TIMED_PASS_SIZES:
             lengths = self._split(size)
             if len(lengths) > self._runner.max_running_requests:
                 continue
             samples: list[float] = []
             while len(samples) < 3 and sum(samples) < _TIMING_BUDGET_S:
-                stopwatch = Stopwatch(self._runner.device)
-                self._pass(lengths, lengths[0])
+                stopwatch = self._timed_pass(lengths)
                 stopwatch.stop()
                 samples.append(agree(stopwatch.seconds()))
             timings[size] = min(samples) * 1e3
-            longest = _LONGEST_TIMED_PASS_S if size < 64 or self._runner.device != "cpu" else 0
+            longest = _LONGEST_TIMED_PASS_S if size < 64 or not on_cpu else 0
             if size > 2 and min(samples) > longest:
                 break
         # A pass that seemed slower than a larger one was disturbed.
@@ -94,19 +98,48 @@ class Trial:
         width = max(width for width in available if size % width == 0)
         return [width] * (size // width)
 
-    def _pass(self, lengths: list[int], width: int) -> torch.Tensor:
-        runner, count = self._runner, len(lengths)
-        batch = batches.private_batch(runner, [self._row] * count, [_PREFIX] * count)
-        last = to_device([self._tokens[_PREFIX]] * count, runner.device)
-        drafts = [self._tokens[_PREFIX + 1 : _PREFIX + length] for length in lengths]
-        chains = self._verify.chains(last, drafts, width)
-        return self._verify.run(batch, chains, lengths).logits_output.next_token_logits
+    def _error(self, width: int, ahead: bool) -> float:
+        """The worst, of the logits' spread, for one request and for a batch that graphs pad."""
+        chain = self._tokens[self._prefix :][:width]
+        padded = [_CHECKED_BATCH] if self._widths.has_graph(width, _CHECKED_BATCH) else []
+        errors = []
+        for count in (1, *padded):
+            logits = self._pass(
+                [chain] * count, width, ahead
+            ).result.logits_output.next_token_logits
+            for end, expected in self._expected.items():
+                if end <= width:
+                    errors.append((logits[end - 1 :: width] - expected).std(1) / expected.std())
+        return float(torch.cat(errors).max())
+
+    def _timed_pass(self, lengths: list[int]) -> Stopwatch:
+        """Rounds prepare a pass while the device is busy, so a graph is timed from its replay."""
+        # Equal rows would all go to the same few experts, and a mixture would look too cheap.
+        random, ids = Random(0), range(self._runner.model_config.vocab_size // 2)
+        chains = [random.choices(ids, k=length) for length in lengths]
+        return self._pass(
+            chains, lengths[0], self._widths.has_graph(lengths[0], len(lengths))
+        ).stopwatch
+
+    def _pass(self, chains: list[list[int]], width: int, ahead: bool) -> Launched:
+        runner, count = self._runner, len(chains)
+        batch = batches.private_batch(runner, [self._row] * count, [self._prefix] * count)
+        last = to_device([chain[0] for chain in chains], runner.device)
+        drafts = [chain[1:] for chain in chains]
+        if ahead:
+            return self._verify.launch_ahead(batch, last, width, lambda: drafts)
+        return self._verify.launch(batch, last, width, drafts)
+
+
+def _prefix_length(page_size: int) -> int:
+    """One short of a page's end, so that a chain with drafts crosses into the next page."""
+    return -(-(_LEAST_PREFIX + 1) // page_size) * page_size - 1
 
 
 @contextmanager
 def trial(worker: Any, widths: Widths, verify: VerifyPass) -> Iterator[Trial]:
     table, allocator = worker.get_memory_pool()
-    pages = -(-(_PREFIX + widths.available[-1]) // allocator.page_size)
+    pages = -(-(_prefix_length(allocator.page_size) + widths.available[-1]) // allocator.page_size)
     rows, slots = table.alloc_rows(1), allocator.alloc(pages * allocator.page_size)
     if slots is None:
         fatal("the target's KV pool cannot hold one round. Raise --max-total-tokens.")

@@ -11,7 +11,7 @@ import torch
 import zmq
 from sglang.srt.runtime_context import get_exec
 
-from spectre_runtime.engine.device import Stopwatch
+from spectre_runtime.engine.device import SPIN_S, Stopwatch
 from spectre_runtime.engine.pools import kv_tokens_in_use
 from spectre_runtime.engine.target.host_time import HostTime
 from spectre_runtime.engine.target.serving import Serving
@@ -36,18 +36,21 @@ class _InFlight:
 class Director:
     def __init__(self, scheduler: Any, spec: TargetSpec, verifier: Verifier) -> None:
         self._scheduler = scheduler
-        link = TargetSockets(spec.draft_endpoints, os.environ.get(LINK_SECRET_VARIABLE))
+        secret, spin_s = os.environ.get(LINK_SECRET_VARIABLE), SPIN_S if verifier.graphs else 0.0
+        link = TargetSockets(spec.draft_endpoints, secret, spin_s)
         if scheduler.idle_sleeper is not None:
-            for socket in link.sockets:
-                scheduler.idle_sleeper.poller.register(socket, zmq.POLLIN)
+            for source in link.sources:
+                scheduler.idle_sleeper.poller.register(source, zmq.POLLIN)
         self._conductor = conductor = build_conductor(spec, verifier, link, time.time)
         self._serving = serving = Serving(
             spec.model, scheduler.max_total_num_tokens, conductor.tally.totals
         )
         self._host_time = HostTime(conductor.tally.totals.seconds)
+        link.on_spin = self._host_time.waited
         self._requests: dict[Any, Request | None] = {}  # by SGLang's Req; None decodes plainly
         self._in_flight: deque[_InFlight] = deque()
-        self._idle_since: float | None = None  # when the device finished the round before
+        self._round_before: Stopwatch | None = None  # if nothing else has run since
+        self._logged = (0, 0)  # drafts verified and accepted
         serve_console(
             spec.run_dir, lambda topic, body: answer(conductor, spec, serving.target, topic, body)
         )
@@ -75,31 +78,61 @@ class Director:
             for request, token in zip(requests, first_tokens, strict=True):
                 if request is not None:
                     request.commit([token])
-            self._idle_since = None
+            self._round_before = None
 
         self._launched(stopwatch, tokens, commit)
 
-    def next_round(self, batch: Any) -> Round:
+    def next_round(
+        self,
+        batch: Any,
+        has_graph: Callable[[int], bool] = lambda _: False,
+        asks_first: bool = False,
+    ) -> Round:
+        """With its drafts, unless its pass is to be prepared ahead of them.
+
+        `has_graph` says whether a pass of some width can be. `asks_first`: even then, wait for the
+        last pass and ask for drafts now.
+        """
         self._host_time.round_begins()
         with self._host_time:
             self._settle(block=False)
             self._look_at_scheduler()
-            requests = [self._requests.get(req) for req in batch.reqs]
-            return self._conductor.begin(requests, lambda: self._settle(block=True))
+            planned = self._conductor.prepare([self._requests.get(req) for req in batch.reqs])
+            planned.prepared_ahead = planned.waits and has_graph(planned.width)
+            if planned.prepared_ahead and (asks_first or not self._in_flight):
+                self._conductor.ask(planned, self._await_last_pass)
+        if not planned.prepared_ahead:
+            self.gather_drafts(planned)
+        return planned
+
+    def gather_drafts(self, planned: Round) -> None:
+        with self._host_time:
+            self._conductor.ask(planned, self._await_last_pass)
+            self._conductor.collect(planned)
+
+    def launched(self, planned: Round) -> None:
+        with self._host_time:
+            self._conductor.launched(planned)
 
     def verified(self, done: Round, runs: torch.Tensor, stopwatch: Stopwatch) -> None:
         """Each row of `runs` is a length, then the sampled tokens."""
-        overhead = 0.0
-        if self._idle_since is not None and not self._in_flight:
-            overhead = max(0.0, stopwatch.started - self._idle_since - done.wait)
 
         def commit(rows: list[list[int]], seconds: float) -> None:
+            before, self._round_before = self._round_before, stopwatch
+            overhead = max(0.0, stopwatch.gap_after(before) - done.wait) if before else 0.0
             self._conductor.finish(done, [row[1 : 1 + row[0]] for row in rows], seconds, overhead)
-            self._idle_since = stopwatch.ended
 
         with self._host_time:
             self._launched(stopwatch, runs, commit)
         self._host_time.round_ends()
+
+    def await_device(self, event: Any) -> None:
+        self._host_time.wait(event.synchronize)
+
+    def accept_rate_since_last_asked(self) -> float:
+        totals = self._conductor.tally.totals
+        (drafted, accepted), self._logged = self._logged, (totals.drafted, totals.accepted)
+        return (totals.accepted - accepted) / max(1, totals.drafted - drafted)
 
     def output(self, req: Any, appended: int) -> None:
         with self._host_time:
@@ -113,9 +146,12 @@ class Director:
     def idle(self) -> None:
         self._host_time.interrupted()
         self._settle(block=True)
-        self._idle_since = None
+        self._round_before = None
         self._conductor.drafters.exchange(idle=True)
         self._look_at_scheduler()
+
+    def _await_last_pass(self) -> None:
+        self._settle(block=True)
 
     def _open(self, req: Any) -> Request | None:
         reason = _reason_to_decode_plainly(req)
@@ -137,13 +173,15 @@ class Director:
         on_host = tokens.to("cpu", non_blocking=True)
         stopwatch.stop()  # behind the copy, so its event vouches for both
         self._in_flight.append(_InFlight(stopwatch, on_host, on_arrival))
-        self._settle(block=False)
+        self._settle(block=not self._scheduler.enable_overlap)  # the scheduler would wait next
 
     def _settle(self, block: bool) -> None:
         """Only a round that needs drafts blocks, so plain rounds keep the device's overlap."""
         while self._in_flight and (block or self._in_flight[0].stopwatch.is_done()):
             arrived = self._in_flight.popleft()
-            seconds = arrived.stopwatch.seconds()
+            if block:  # drafts that come meanwhile are then read by the time the pass ends
+                self._conductor.drafters.listen(until=arrived.stopwatch.is_done)
+            seconds = self._host_time.wait(arrived.stopwatch.seconds)
             arrived.on_arrival(arrived.tokens.tolist(), seconds)
 
     def _look_at_scheduler(self) -> None:

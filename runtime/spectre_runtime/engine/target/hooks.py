@@ -5,12 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from sglang.srt.mem_cache.allocation_sizing import get_alloc_reserve_per_decode
+from sglang.srt.model_executor.runner import base_cuda_graph_runner
+from sglang.srt.runtime_context import get_spec
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from spectre_runtime.engine.arguments import ALGORITHM
 from spectre_runtime.engine.target.algorithm import Algorithm, ChainInput
 from spectre_runtime.engine.target.director import Director
-from spectre_runtime.engine.target.penalties import is_penalised
+from spectre_runtime.engine.target.late_drafts import load_then_call_back
 from spectre_runtime.engine.target.stops import check_token_by_token
 from spectre_runtime.engine.target.worker import Worker
 
@@ -50,9 +52,35 @@ def _check_finish(original: Callable[..., None], req: Any, new_accepted_len: int
 
 def _needs_current_tokens(original: Callable[..., bool], batch: Any) -> bool:
     """Makes the overlap scheduler finish a round before the next, as it does for grammars."""
-    info = batch.sampling_info
-    penalised = info.penalizer_orchestrator.is_required and any(map(is_penalised, batch.reqs))
-    return original(batch) or penalised or info.has_custom_logit_processor
+    return original(batch) or batch.sampling_info.has_custom_logit_processor
+
+
+def _wait_before_processing(
+    original: Callable[..., None], scheduler: Any, batch: Any, result: Any
+) -> None:
+    if _director and (copied := getattr(result, "copy_done", None)) is not None:
+        _director.await_device(copied)
+    original(scheduler, batch, result)
+
+
+def _log_true_accept_rate(
+    original: Callable[..., None], reporter: Any, *args: Any, **kwargs: Any
+) -> None:
+    """SGLang divides accepted drafts by what rounds of the widest width would have verified."""
+    if _director and reporter.forward_ct_decode % reporter.decode_log_interval == 0:
+        most = reporter.spec_num_forward_ct * (get_spec().speculative_num_draft_tokens - 1)
+        reporter.spec_num_correct_drafts = most * _director.accept_rate_since_last_asked()
+    original(reporter, *args, **kwargs)
+
+
+def _logits_rows_for_every_width(original: Callable[..., int], runner: Any) -> int:
+    """A narrower width's largest graph may hold more tokens than the widest's."""
+    widths = range(1, get_spec().speculative_num_draft_tokens)
+    rows = (
+        width * max(base_cuda_graph_runner.get_batch_sizes_to_capture(runner, width)[0])
+        for width in widths
+    )
+    return max(original(runner), *rows)
 
 
 def _leave_penalties_to_us(_: Callable[..., Any], info: Any) -> Any:
@@ -81,14 +109,19 @@ def _warmup_input(
 
 
 _GRAPHS = "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner"
+_REPORTER = "managers.scheduler_components.metrics_reporter.SchedulerMetricsReporter"
 HOOKS: dict[str, Callable[..., Any]] = {
     "managers.scheduler.Scheduler.__init__": _start,
     "managers.scheduler.Scheduler.on_idle": _idle,
+    "managers.scheduler.Scheduler.process_batch_result": _wait_before_processing,
+    f"{_REPORTER}.report_decode_stats": _log_true_accept_rate,
+    "model_executor.model_runner.ModelRunner.max_decode_logits_rows": _logits_rows_for_every_width,
     "mem_cache.common.release_kv_cache": _release,
     "managers.schedule_batch.Req.update_finish_state": _check_finish,
     "managers.schedule_batch.ScheduleBatch.grammar_needs_sync": _needs_current_tokens,
     "sampling.sampling_batch_info.SamplingBatchInfo.copy_for_forward": _leave_penalties_to_us,
     "mem_cache.allocation_sizing.get_req_to_token_extra_context_len": _room_past_the_context,
+    f"{_GRAPHS}.load_batch": load_then_call_back,
     f"{_GRAPHS}.get_spec_info": _captured_input,
     "speculative.spec_info.create_dummy_verify_input": _warmup_input,
 }

@@ -1,4 +1,4 @@
-"""Penalties at every position of a chain, as if its drafts had been committed one by one.
+"""Penalties from the tokens that the host knows. A prefill uses them; rounds keep running counts.
 
 SGLang's penalizers take one token a step and cannot take one back, so their state is not used.
 """
@@ -49,7 +49,7 @@ def chain_penalties(
         (row, position, token)
         for row, req in enumerate(chosen)
         for position in range(min(width, req.sampling_params.min_new_tokens - len(req.output_ids)))
-        for token in _stop_tokens(req)
+        for token in stop_tokens(req)
         if 0 <= token < vocabulary
     ]
     if early:
@@ -72,7 +72,7 @@ def _counts(
     return counts.cumsum_(1)
 
 
-def _stop_tokens(req: Any) -> set[int]:
+def stop_tokens(req: Any) -> set[int]:
     groups = [req.sampling_params.stop_token_ids, req.eos_token_ids]
     if req.tokenizer is not None:
         groups += [req.tokenizer.additional_stop_token_ids, [req.tokenizer.eos_token_id]]

@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from sglang.srt.speculative.spec_utils import GrammarTree, build_grammar_vocab_mask
 
-from spectre_runtime.engine.target.penalties import chain_penalties
-
 _PER_REQUEST = ("temperatures", "top_ps", "top_ks", "min_ps", "sampling_seed", "logit_bias")
 
 
@@ -21,10 +19,6 @@ def sample_chains(
     """[requests, width] tokens. Logprobs, where asked for, are left in `output`."""
     width = chains.shape[1]
     info = _for_every_position(batch.sampling_info, width)
-    if batch.sampling_info.has_penalties:
-        info.acc_additive_penalties, info.acc_scaling_penalties = chain_penalties(
-            batch.reqs, chains[:, 1:], info.vocab_size, runner.device
-        )
     if batch.has_grammar:
         info.grammar_mask = build_grammar_vocab_mask(
             reqs=batch.reqs,

@@ -1,16 +1,26 @@
 """The verification pass: each request's last token and its drafts, in one forward pass."""
 
+from array import array
+from collections.abc import Callable
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-from spectre_runtime.engine.device import to_device
+from spectre_runtime.engine.device import Stopwatch, cells_of, host_buffer, to_device
 from spectre_runtime.engine.target.algorithm import ChainInput
+from spectre_runtime.engine.target.late_drafts import before_replay
 from spectre_runtime.engine.target.widths import Widths
 
 PADDING = -1  # equals no sampled token
+
+
+class Launched(NamedTuple):
+    result: Any  # SGLang's, with a row of logits for every cell of `chains`
+    chains: torch.Tensor
+    drafts: list[list[int]]
+    stopwatch: Stopwatch  # running since the pass could start
 
 
 class VerifyPass:
@@ -20,14 +30,49 @@ class VerifyPass:
         self._device = worker.model_runner.device
         self._last_position = worker.model_runner.model_config.context_len - 1
 
+    def launch(
+        self, batch: Any, last_tokens: torch.Tensor, width: int, drafts: list[list[int]]
+    ) -> Launched:
+        stopwatch = Stopwatch(self._device)
+        chains = self.chains(last_tokens, drafts, width)
+        result = self.run(batch, chains, [1 + len(row) for row in drafts])
+        return Launched(result, chains, drafts, stopwatch)
+
+    def launch_ahead(
+        self,
+        batch: Any,
+        last_tokens: torch.Tensor,
+        width: int,
+        await_drafts: Callable[[], list[list[int]]],
+    ) -> Launched:
+        """Prepare the pass first. Once drafts arrive, only their copy and the replay are left."""
+        count = len(last_tokens)
+        staged = host_buffer((count, width - 1), torch.int64, self._device)
+        stopwatch = Stopwatch(self._device)
+        # If SGLang runs the pass without its graph, only each chain's first token is real.
+        drafts: list[list[int]] = [[] for _ in range(count)]
+
+        def enter_drafts(input_ids: torch.Tensor) -> None:
+            nonlocal drafts
+            places = input_ids[: count * width].view(count, width)[:, 1:]
+            cells = cells_of(staged) if width > 1 else array("q")
+            drafts = await_drafts()
+            cells[:] = array("q", _flat(drafts, width - 1, padding=0))
+            stopwatch.start()
+            places.copy_(staged, non_blocking=True)
+
+        with before_replay(enter_drafts):
+            result = self.run(batch, last_tokens[:, None].expand(-1, width), [width] * count)
+        return Launched(result, self.chains(last_tokens, drafts, width), drafts, stopwatch)
+
     def chains(
         self, last_tokens: torch.Tensor, drafts: list[list[int]], width: int
     ) -> torch.Tensor:
         """[requests, width]: the last committed token, then drafts, then padding."""
         if width == 1:
             return last_tokens[:, None]
-        padded = [row + [PADDING] * (width - 1 - len(row)) for row in drafts]
-        return torch.cat([last_tokens[:, None], to_device(padded, self._device)], 1)
+        padded = to_device(_flat(drafts, width - 1, PADDING), self._device).view(-1, width - 1)
+        return torch.cat([last_tokens[:, None], padded], 1)
 
     def run(self, batch: Any, chains: torch.Tensor, lengths: list[int]) -> Any:
         """SGLang's result, with a row of logits for every cell of `chains`.
@@ -41,7 +86,7 @@ class VerifyPass:
         slots = table[batch.req_pool_indices[:, None], positions].long()
         inputs = [chains.clamp(min=0), positions.clamp(max=self._last_position), slots]
         skips_padding = self._widths.ragged and min(lengths) < width
-        real = chains != PADDING
+        real = chains != PADDING if skips_padding else None
         tokens, positions, slots = (x[real] if skips_padding else x.flatten() for x in inputs)
 
         batch.forward_mode = ForwardMode.TARGET_VERIFY
@@ -56,6 +101,15 @@ class VerifyPass:
         if skips_padding:
             _restore_padding(result.logits_output, lengths, width)
         return result
+
+
+def _flat(drafts: list[list[int]], length: int, padding: int) -> list[int]:
+    cells: list[int] = []
+    for row in drafts:
+        cells += row
+        if len(row) < length:
+            cells += [padding] * (length - len(row))
+    return cells
 
 
 def _restore_padding(output: Any, lengths: list[int], width: int) -> None:

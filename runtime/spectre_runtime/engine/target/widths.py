@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
-from sglang.srt.runtime_context import get_context
+from sglang.srt.runtime_context import get_context, get_parallel
 
+from spectre_runtime.control.widths import graph_widths
 from spectre_runtime.engine.cpu.attention import CpuAttention
+from spectre_runtime.engine.fatal import announce
+from spectre_runtime.engine.graphs import capture, has_graphs
 from spectre_runtime.worker_spec import TargetSpec
-
-# Each costs a workspace and a set of graphs.
-_FIXED_WIDTHS = (1, 2, 4)
 
 
 class Widths:
@@ -27,39 +26,42 @@ class Widths:
         if self.ragged:
             self._states = dict.fromkeys(range(1, widest + 1), own)
         else:
-            narrower = sorted(w for w in {*_FIXED_WIDTHS, spec.tuning.gamma} if w < widest)
-            self._states = {width: self._build(width) for width in narrower} | {widest: own}
-        self.available = list(self._states)
+            self._states = {widest: own}
+            widths = graph_widths(widest, spec.tuning.gamma)
+            for number, width in enumerate(widths[-2::-1], start=2):
+                if has_graphs(runner) and get_parallel().tp_rank == 0:
+                    announce(f"capturing CUDA graphs for width {width} ({number} of {len(widths)})")
+                self._states[width] = self._build(width)
+        self.available = sorted(self._states)
+
+    def has_graph(self, width: int, batch: int) -> bool:
+        return has_graphs(self._runner) and batch <= self._states[width][1].max_bs
 
     @contextmanager
     def use(self, width: int) -> Iterator[None]:
         runner = self._runner
         runner.attn_backend, runner.decode_cuda_graph_runner = self._states[width]
+        # Prefill graphs were captured on the backend that SGLang built, so they must not verify.
+        prefill_graphs, runner.prefill_cuda_graph_runner = runner.prefill_cuda_graph_runner, None
         try:
             yield
         finally:
-            # Prefill graphs were captured on the backend that SGLang built.
+            runner.prefill_cuda_graph_runner = prefill_graphs
             runner.attn_backend, runner.decode_cuda_graph_runner = self._states[self._widest]
 
     def _build(self, width: int) -> tuple[Any, Any]:
         runner = self._runner
-        own_backend, own_workspace = runner.attn_backend, runner.init_new_workspace
         _announce_width(width)
         try:
-            backend = runner.attn_backend = runner._get_attention_backend(init_new_workspace=True)
+            # One width runs at a time, so all share the scratch memory of SGLang's own backend.
+            backend = runner._get_attention_backend(init_new_workspace=False)
             runner.kv_index_translator.bind_and_verify_backends([backend])
-            graphs = None
-            if isinstance(runner.decode_cuda_graph_runner, DecodeCudaGraphRunner):
-                graphs = type(runner.decode_cuda_graph_runner)(
-                    runner,
-                    attn_backend=backend,
-                    speculative_num_steps=width - 1,
-                    speculative_num_draft_tokens=width,
-                )
+            if not has_graphs(runner):
+                return backend, None
+            shape = {"speculative_num_steps": width - 1, "speculative_num_draft_tokens": width}
+            return backend, capture(runner, backend, None, **shape)
         finally:
-            runner.attn_backend, runner.init_new_workspace = own_backend, own_workspace
             _announce_width(self._widest)
-        return backend, graphs
 
 
 def _announce_width(width: int) -> None:

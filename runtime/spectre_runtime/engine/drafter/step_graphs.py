@@ -1,0 +1,95 @@
+"""Graphs of one draft step that need no host work between one step and the next.
+
+A step reads its inputs from a table on the device, plans its own attention, chooses the next tokens
+and writes them back to that table. Replaying it again is the next step. So one graph for each batch
+size serves bursts of every length.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
+
+from spectre_runtime.engine import graphs
+
+RANKS = 4  # the best token and its runners-up
+LONGEST_BURST = 16
+
+# The columns of `inputs`. A row with no steps left is padding.
+ROW, POSITION, TOKEN, STEPS_LEFT, STEPS_DONE = range(COLUMNS := 5)
+_ADVANCE = (0, 1, 0, -1, 1)
+
+
+def choose(logits: torch.Tensor) -> Any:
+    return logits.softmax(-1).topk(RANKS)
+
+
+class StepGraphs:
+    def __init__(self, runner: Any, most_rows: int) -> None:
+        self.device = device = runner.device
+        self.inputs = torch.zeros(most_rows, COLUMNS, dtype=torch.int64, device=device)
+        # Ids, then probabilities. float32 is exact for any vocabulary, and one copy fetches both.
+        self.outputs = torch.zeros(most_rows, LONGEST_BURST, 2 * RANKS, device=device)
+        self._table = runner.req_to_token_pool.req_to_token
+        self._advance = torch.tensor(_ADVANCE, device=device)
+        self._graphs = self._capture(runner, most_rows)
+        self.sizes: list[int] = self._graphs.capture_bs
+        self._keys = {size: self._graphs._make_graph_key(size) for size in self.sizes}
+
+    def size_for(self, rows: int) -> int:
+        return self.sizes[bisect_left(self.sizes, rows)]
+
+    def replay(self, size: int, steps: int = 1) -> None:
+        for _ in range(steps):
+            self._graphs.backend.replay(self._keys[size], None)
+
+    def _capture(self, runner: Any, most_rows: int) -> Any:
+        if runner.attn_backend.needs_cpu_seq_lens:
+            # FlashInfer plans every step on the host. Triton reads the same KV, and does not.
+            backend = ATTENTION_BACKENDS["triton"](runner)
+        else:
+            backend = runner._get_attention_backend()
+        runner.kv_index_translator.bind_and_verify_backends([backend])
+        runner.capture_head_hooks.append(self._before_model)
+        runner.capture_tail_hooks.append(self._after_model)
+        try:
+            return graphs.capture(runner, backend, coarse_up_to=most_rows)
+        finally:
+            runner.capture_head_hooks.pop()
+            runner.capture_tail_hooks.pop()
+
+    def _before_model(self, graph_runner: Any, batch: Any) -> None:
+        inputs = self.inputs[: batch.batch_size]
+        live = inputs * (inputs[:, STEPS_LEFT, None] > 0)  # SGLang keeps row 0 for padding
+        rows, positions = live[:, ROW], live[:, POSITION]
+        batch.req_pool_indices.copy_(rows)
+        batch.positions.copy_(positions)
+        batch.input_ids.copy_(live[:, TOKEN])
+        batch.seq_lens.copy_(positions + 1)
+        batch.out_cache_loc.copy_(self._table[rows, positions])
+        with _waits_refused(self.device):
+            graph_runner.attn_backend.init_forward_metadata_out_graph(batch)
+
+    def _after_model(self, graph_runner: Any, output: Any, batch: Any, tokens: int) -> None:
+        inputs, best = self.inputs[:tokens], choose(output.next_token_logits)
+        chosen = torch.cat([best.indices.float(), best.values.float().nan_to_num()], 1)
+        step = inputs[:1, STEPS_DONE] % LONGEST_BURST  # the warm-ups before capture count on and on
+        self.outputs[:tokens].index_copy_(1, step, chosen[:, None])
+        inputs += self._advance
+        inputs[:, TOKEN] = best.indices[:, 0]
+
+
+@contextmanager
+def _waits_refused(device: str) -> Iterator[None]:
+    """Fails in the warm-up already. A failure during capture can leave CUDA unusable."""
+    if device == "cpu":
+        yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

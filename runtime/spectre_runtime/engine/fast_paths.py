@@ -1,0 +1,41 @@
+"""A fast path is used only once it has matched the plain one on this hardware."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from spectre_runtime.engine.fatal import announce
+
+# Of the logits' spread. A wrong mask or position moves them by about the whole spread.
+_TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.2}
+_QUANTISED_TOLERANCE = 0.35  # activations are rounded too, with scales that depend on the pass
+_LONGEST_CAUSE = 200
+
+logger = logging.getLogger(__name__)
+
+
+class MismatchError(Exception):
+    def __init__(self, what: str, error: float, allowed: float) -> None:
+        super().__init__(f"{what} (error {error:.2f}, allowed {allowed})")
+
+
+def tolerance(runner: Any) -> float:
+    config = runner.model_config
+    if config.quantization or getattr(runner, "kv_cache_dtype", config.dtype) != config.dtype:
+        return _QUANTISED_TOLERANCE
+    return _TOLERANCE[config.dtype]
+
+
+@contextmanager
+def or_fall_back(fallbacks: list[str], instead: str) -> Iterator[None]:
+    """If the body fails, say so in the log and in `fallbacks`, and go on without its result."""
+    try:
+        yield
+    except Exception as error:  # SGLang reports a failed capture as a bare Exception
+        logger.warning("A fast path failed its start-up check.", exc_info=True)
+        cause = str(error).strip().partition("\n")[0][:_LONGEST_CAUSE] or type(error).__name__
+        fallbacks.append(f"{instead}, which is slower: {cause}")
+        announce(fallbacks[-1])

@@ -1,0 +1,169 @@
+"""A GPU's code path on the stand-in for CUDA: SGLang's graph runners, Triton, overlap and pages."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from tests import cuda_standin
+from tests.cuda_standin.watching import STALE, records
+from tests.servers.harness import ONE_CORE_EACH, deployment, plain_server, side_by_side
+from tests.servers.reference import random_prompts
+from tests.servers.tiny_models import SHORT_VOCABULARY, tiny_pair
+
+LARGEST_GRAPH = 4
+PROMPTS = random_prompts(5, length=5, below=SHORT_VOCABULARY)
+BACKEND = "--page-size 4 --max-running-requests 12 --triton-attention-num-kv-splits 1"
+TOKENS = 12
+PENALTIES = {"frequency_penalty": 1.5, "repetition_penalty": 1.3, "min_new_tokens": 6}
+
+
+def answers(server, prompts, tokens=TOKENS, **sampling):
+    """In one request, so that they form one batch."""
+    sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True, **sampling}
+    reply = server.http.post("/generate", json={"input_ids": prompts, "sampling_params": sampling})
+    return [answer["output_ids"] for answer in reply.raise_for_status().json()]
+
+
+@pytest.fixture(scope="module")
+def pair(models):
+    # The interpreter's time grows with the heads and layers.
+    shape = {"heads": 2, "layers": 1, "vocabulary": SHORT_VOCABULARY, "context": 128}
+    return tiny_pair(models / "graphs", "qwen3", **shape)
+
+
+@pytest.fixture(scope="module")
+def plain(pair):
+    with plain_server(str(pair[0])) as server:
+        return answers(server, PROMPTS), answers(server, PROMPTS[:2], **PENALTIES)
+
+
+@contextmanager
+def on_standin(pair, folder, *flags):
+    servers = cuda_standin.server_flags(LARGEST_GRAPH, BACKEND)
+    models = ["--target", pair[0], "--draft", pair[1]]
+    with deployment(
+        *models, *servers, *ONE_CORE_EACH, *flags, **cuda_standin.environment(folder)
+    ) as up:
+        up.folder = folder
+        yield up
+
+
+@pytest.fixture(scope="module")
+def gpu(pair, tmp_path_factory):
+    with on_standin(pair, tmp_path_factory.mktemp("standin"), "--max-gamma", 5) as up:
+        yield up
+
+
+@contextmanager
+def watching(gpu):
+    """The target's rounds and the drafter's bursts from meanwhile, once the body has ended."""
+    seen = {"target": [], "drafter": []}
+    before = {role: len(records(gpu.folder, role)) for role in seen}
+    yield seen["target"], seen["drafter"]
+    for role, found in seen.items():
+        found += records(gpu.folder, role)[before[role] :]
+
+
+def assert_one_replay_and_one_wait(rounds):
+    assert rounds
+    assert {(done["replays"], done["eager"]) for done in rounds} == {(1, 0)}
+    assert max(done["waits"] for done in rounds) == 1
+
+
+def test_every_fast_path_passes_its_check(gpu):
+    status = gpu.status()
+    assert status.speculation.graphs
+    assert status.speculation.widths == [1, 2, 3, 4, 5]
+    assert status.speculation.fallbacks == status.drafters[0].fallbacks == []
+    assert "capturing CUDA graphs for width 1 (5 of 5)" in gpu.command.errors
+
+
+def test_plain_rounds_wait_only_where_sglang_does(gpu, plain):
+    gpu.set(mode="off")
+    with watching(gpu) as (rounds, bursts):
+        assert answers(gpu, PROMPTS[:3]) == plain[0][:3]
+    assert_one_replay_and_one_wait(rounds)
+    assert not bursts
+
+
+@pytest.mark.parametrize(
+    ("mode", "gamma", "batch"),
+    [("serial", 2, 3), ("ordinary", 3, 3), ("parallel", 4, 3), ("serial", 5, 1), ("serial", 4, 2)],
+)
+def test_every_width_gives_plain_sglangs_tokens(gpu, plain, mode, gamma, batch):
+    with watching(gpu) as (rounds, bursts), gpu.speculating(mode, gamma=gamma):
+        assert answers(gpu, PROMPTS[:batch]) == plain[0][:batch]
+    assert (batch, gamma) in {(done["batch"], done["width"]) for done in rounds}
+    assert_one_replay_and_one_wait(rounds)
+    assert {(burst["waits"], burst["eager"]) for burst in bursts} == {(1, 0)}
+    assert all(burst["replays"] >= burst["steps"] for burst in bursts)
+    assert max(burst["steps"] for burst in bursts) >= gamma - 1
+    gpu.await_empty_kv()
+
+
+def test_express_rounds_draft_what_usual_ones_do(gpu, plain):
+    """Drafts cannot change an answer, so a mistake in them shows only in what is accepted."""
+
+    def accepted(mode):
+        before = gpu.status().totals
+        with gpu.speculating(mode, gamma=3):
+            assert answers(gpu, PROMPTS[3:]) == plain[0][3:]
+        after = gpu.status().totals
+        return after.accepted - before.accepted, after.express_rounds - before.express_rounds
+
+    usual, none = accepted("ordinary")
+    with watching(gpu) as (_, bursts):
+        express, some = accepted("serial")
+    assert (none, some > 1) == (0, True)
+    assert usual <= express <= usual + 4  # an express round also drafts past an answer's end
+    assert {b["replays"] for b in bursts if b["kind"] == "express"} == {2}
+
+
+def test_a_batch_beyond_the_graphs_still_drafts_with_them(gpu, plain):
+    with watching(gpu) as (rounds, bursts), gpu.speculating("serial", gamma=2):
+        assert answers(gpu, PROMPTS, 5) == [answer[:5] for answer in plain[0]]
+    assert any(done["batch"] > LARGEST_GRAPH and done["eager"] for done in rounds)
+    assert max(burst["batch"] for burst in bursts) == LARGEST_GRAPH
+
+
+@pytest.mark.parametrize("mode", ["off", "serial"])
+def test_penalties_add_no_wait(gpu, plain, mode):
+    gpu.set(mode=mode, gamma=3)
+    with watching(gpu) as (rounds, _):
+        assert answers(gpu, PROMPTS[:2], **PENALTIES) == plain[1]
+    assert_one_replay_and_one_wait(rounds)
+    assert {done["width"] for done in rounds} >= {1 if mode == "off" else 3}
+
+
+def test_the_drafters_own_answers_survive_its_bursts(gpu, plain):
+    alone = answers(gpu.drafter, PROMPTS[2:3], 6)
+    gpu.drafter.flush_cache()
+    with gpu.speculating("serial", gamma=3):
+        jobs = [lambda: answers(gpu, PROMPTS[:1]), lambda: answers(gpu.drafter, PROMPTS[2:3], 6)]
+        assert side_by_side(*jobs) == [plain[0][:1], alone]
+
+
+def test_a_stale_buffer_changes_the_tokens(gpu, plain):
+    """So the tests above can fail."""
+    (gpu.folder / STALE).touch()
+    try:
+        with gpu.speculating("serial", gamma=4):
+            assert answers(gpu, PROMPTS[:2]) != plain[0][:2]
+    finally:
+        (gpu.folder / STALE).unlink()
+        gpu.flush_cache()
+
+
+def test_a_start_falls_back_from_stale_buffers_and_says_so(pair, plain, tmp_path):
+    (tmp_path / STALE).touch()
+    with on_standin(pair, tmp_path, "--max-gamma", 3) as up:
+        status = up.status()
+        notes = [*status.speculation.fallbacks, *status.drafters[0].fallbacks]
+        assert len(notes) == 2
+        for note in notes:
+            assert "disagrees with ordinary decoding" in note
+            assert note in " ".join(up.command.errors.split())
+        with watching(up) as (rounds, bursts), up.speculating("serial", gamma=3):
+            assert answers(up, PROMPTS[:3]) == plain[0][:3]
+    assert all(done["replays"] == 1 for done in rounds)
+    assert not bursts
