@@ -1,10 +1,11 @@
-"""Made-up costs, in seconds. They are rooflines from data sheets, not measurements."""
+"""Made-up costs, in seconds. The devices' are rooflines from data sheets, not measurements."""
 
 from dataclasses import dataclass
 from math import ceil
 
 from benchmarks.simulation.language import MadeUpDrafter
 from benchmarks.simulation.network import Drafter, Network
+from benchmarks.simulation.overlap import HostCosts, OverlappedTarget
 from benchmarks.simulation.target import Target
 from spectre_runtime.control.tuning import Tuning
 
@@ -26,14 +27,23 @@ TARGETS = {
     "235B-A22B, TP8": GpuModel(weights=0.014, arithmetic=5e-5, kv=1.2e-8),
 }
 SMALL = GpuModel(weights=0.0016, arithmetic=4e-6, kv=2.8e-8)
+# Rounded from benchmarks/host_time.py. The link's, for each way, includes the drafter's host.
+HOST = HostCosts(after_pass=2e-4, before_pass=4e-4, each_request=6e-5)
+LINK_S = 4e-4
 
 
-def gpu_pair(model: GpuModel, tuning: Tuning, agreement: float = 0.75) -> Target:
+def gpu_pair(
+    model: GpuModel,
+    tuning: Tuning,
+    agreement: float = 0.75,
+    shared: bool = False,
+    express: bool = True,
+) -> Target:
     def step(tokens: int, context: int) -> float:
         return SMALL.seconds(min(tokens, 256) if tokens <= 512 else 1, tokens, context)
 
-    drafter = Drafter(MadeUpDrafter(agreement, step, longest_burst=4))
-    return Target(Network([drafter], latency=1.5e-4), model.seconds, tuning)
+    drafter = Drafter(MadeUpDrafter(agreement, step, longest_burst=16), shared, express=express)
+    return OverlappedTarget(Network([drafter], latency=LINK_S), model.seconds, tuning, HOST)
 
 
 def cpu_pair(tuning: Tuning, agreement: float = 0.78, shared: bool = False) -> Target:

@@ -44,10 +44,7 @@ def guess(context: Sequence[int], agreement: float) -> Guess:
 @dataclass(eq=False)
 class Memory:
     tokens: list[int] = field(default_factory=list)
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens)
+    length: int = 0  # as with KV, what lies beyond stays until it is written over
 
 
 class MadeUpDrafter:
@@ -76,7 +73,8 @@ class MadeUpDrafter:
         return self.fork(Memory(), 0)
 
     def fork(self, parent: Memory, length: int) -> Memory:
-        memory = Memory(parent.tokens[:length])
+        length = min(length, parent.length)
+        memory = Memory(parent.tokens[:length], length)
         self.sequences.add(memory)
         return memory
 
@@ -84,7 +82,7 @@ class MadeUpDrafter:
         self.close(parent)
 
     def truncate(self, cache: Memory, length: int) -> None:
-        del cache.tokens[length:]
+        cache.length = min(cache.length, length)
 
     def close(self, cache: Memory) -> None:
         self.sequences.remove(cache)
@@ -95,13 +93,51 @@ class MadeUpDrafter:
     def run(self, feeds: Sequence[Feed], steps: int) -> tuple[list[list[Guess]], float]:
         guesses = []
         for memory, tokens in feeds:
-            memory.tokens += tokens
+            memory.tokens[memory.length :] = tokens
             guesses.append([guess(memory.tokens, self.agreement)])
             for _ in range(steps - 1):
                 memory.tokens.append(guesses[-1][-1].tokens[0])
                 guesses[-1].append(guess(memory.tokens, self.agreement))
+            memory.length = len(memory.tokens)
         context = sum(feed.cache.length for feed in feeds) // len(feeds)
         seconds = self.seconds(sum(len(feed.tokens) for feed in feeds), context)
         seconds += (steps - 1) * self.seconds(len(feeds), context)
         self.busy += seconds
         return guesses, seconds
+
+    def prepare_burst(
+        self, caches: Sequence[Memory], committed: Sequence[int], unfed: Sequence[int], steps: int
+    ) -> "MadeUpBurst":
+        return MadeUpBurst(self, caches, committed, unfed)
+
+
+@dataclass
+class MadeUpBurst:
+    model: MadeUpDrafter
+    caches: Sequence[Memory]
+    committed: Sequence[int]
+    unfed: Sequence[int]
+
+    def run(
+        self,
+        gained: Sequence[int],
+        last_tokens: Sequence[int],
+        steps: int,
+        further: Callable[[list[list[float]]], int] | None,
+    ) -> tuple[list[list[int]], float]:
+        feeds = []
+        for cache, base, unfed, count, last in zip(
+            self.caches, self.committed, self.unfed, gained, last_tokens, strict=True
+        ):
+            self.model.truncate(cache, base + count - 1)
+            feeds.append(Feed(cache, [unfed] * (base + count - 1 - cache.length) + [last]))
+        lines, seconds = self.model.run(feeds, steps)
+        while further and (steps := further([[g.probabilities[0] for g in x] for x in lines])):
+            feeds = [Feed(c, [x[-1].tokens[0]]) for c, x in zip(self.caches, lines, strict=True)]
+            more, took = self.model.run(feeds, steps)
+            lines, seconds = [a + b for a, b in zip(lines, more, strict=True)], seconds + took
+        self._lines = lines
+        return [[guess.tokens[0] for guess in line] for line in lines], seconds
+
+    def guesses(self) -> list[list[Guess]]:
+        return self._lines

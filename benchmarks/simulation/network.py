@@ -29,7 +29,14 @@ class Faults:
 
 
 class Drafter:
-    def __init__(self, model: MadeUpDrafter, shared: bool = False, context: int = 1 << 16) -> None:
+    def __init__(
+        self,
+        model: MadeUpDrafter,
+        shared: bool = False,
+        context: int = 1 << 16,
+        express: bool = False,
+    ) -> None:
+        self._express = express
         self.model = model
         self.clock = 0.0
         self.inbox: Queue = []
@@ -42,7 +49,9 @@ class Drafter:
     def restart(self) -> None:
         self._starts += 1
         self.model.sequences.clear()
-        identity = Identity(self._starts, "made up", "", self._device, self._context, 8192)
+        identity = Identity(
+            self._starts, "made up", "", self._device, self._context, 8192, express=self._express
+        )
         self.end = DrafterEnd(self.model, identity, TOKENIZER, Load)
 
     def next_turn(self) -> float:
@@ -53,14 +62,14 @@ class Drafter:
     def take_turn(self) -> list[bytes]:
         """Read what has arrived or, failing that, take a step. Returns the frames to send."""
         self.clock = self.next_turn()
+        busy = self.model.busy
         if self.inbox and self.inbox[0][0] <= self.clock:
             while self.inbox and self.inbox[0][0] <= self.clock:
                 self.end.receive(b"target", heappop(self.inbox)[3], self.clock)
             self.has_work = True
         else:
-            busy = self.model.busy
             self.has_work = bool(self.end.step(10, may_branch=True))
-            self.clock += self.model.busy - busy
+        self.clock += self.model.busy - busy
         self.end.collect_replies()
         frames = [wire.encode(message) for _, message in self.end.outbox]
         self.end.outbox.clear()

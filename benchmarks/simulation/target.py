@@ -7,8 +7,10 @@ from benchmarks.simulation.language import VOCABULARY, next_token
 from benchmarks.simulation.network import TARGET_DEVICE, TOKENIZER, Network
 from spectre_runtime.control.costs import TIMED_PASS_SIZES
 from spectre_runtime.control.tuning import Tuning
+from spectre_runtime.control.widths import graph_widths
 from spectre_runtime.protocol.request import Request
 from spectre_runtime.rounds.assembly import Verifier, build_conductor
+from spectre_runtime.rounds.conductor import Round
 from spectre_runtime.telemetry.measurements import Costs
 from spectre_runtime.worker_spec import TargetSpec
 
@@ -34,7 +36,7 @@ class Target:
             tuning=tuning,
         )
         costs = Costs(verify_ms={n: seconds(-(-n // 8), n, 4) * 1e3 for n in TIMED_PASS_SIZES})
-        widths = range(1, 9) if ragged else sorted({1, 2, 4, 8, tuning.gamma})
+        widths = range(1, 9) if ragged else graph_widths(8, tuning.gamma)
         verifier = Verifier(TARGET_DEVICE, VOCABULARY, list(widths), ragged, costs)
         self.conductor = build_conductor(spec, verifier, network, network.now)
         self.totals = self.conductor.tally.totals
@@ -57,12 +59,8 @@ class Target:
         self.conductor.close(request)
 
     def round(self) -> None:
-        batch = list(self.running)
-        planned = self.conductor.begin(batch, settle=lambda: None)
-        runs = [_verify(r.tokens, drafts) for r, drafts in zip(batch, planned.drafts, strict=True)]
-        real = len(batch) + sum(map(len, planned.drafts))
-        tokens = real if self._ragged else len(batch) * planned.width
-        seconds = self.seconds(len(batch), tokens, planned.context)
+        planned = self.conductor.begin(list(self.running), settle=lambda: None)
+        runs, seconds = self._run(planned)
         self.network.clock += seconds
         self.conductor.finish(planned, runs, seconds, 0.0)
         self._retire()
@@ -84,6 +82,13 @@ class Target:
         for _ in range(rounds):
             self.round()
         return (_length(requests) - before) / (self.network.clock - started)
+
+    def _run(self, planned: Round) -> tuple[list[list[int]], float]:
+        batch = planned.requests
+        runs = [_verify(r.tokens, drafts) for r, drafts in zip(batch, planned.drafts, strict=True)]
+        real = len(batch) + sum(map(len, planned.drafts))
+        tokens = real if self._ragged else len(batch) * planned.width
+        return runs, self.seconds(len(batch), tokens, planned.context)
 
     def _retire(self) -> None:
         for request in [r for r in self.running if len(r.tokens) >= r.limit]:

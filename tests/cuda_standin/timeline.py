@@ -3,27 +3,21 @@
 import fcntl
 import mmap
 import struct
-import time
 from pathlib import Path
 
-_STATE = struct.Struct("dd")  # the time at which it runs out of work, and the seconds of all work
+_BUSY_UNTIL = struct.Struct("d")
 
 
 class Timeline:
     def __init__(self, folder, gpu):
         self._file = Path(folder, f"gpu{gpu}").open("a+b")  # noqa: SIM115
-        self._file.truncate(_STATE.size)
-        self._state = mmap.mmap(self._file.fileno(), _STATE.size)
+        self._file.truncate(_BUSY_UNTIL.size)
+        self._state = mmap.mmap(self._file.fileno(), _BUSY_UNTIL.size)
 
     def enqueue(self, launched, seconds):
         """Returns when this work ends. Work runs in the order of its launches."""
         fcntl.lockf(self._file, fcntl.LOCK_EX)
-        busy_until, busy = _STATE.unpack(self._state)
-        ends = max(launched, busy_until) + seconds
-        _STATE.pack_into(self._state, 0, ends, busy + seconds)
+        ends = max(launched, *_BUSY_UNTIL.unpack(self._state)) + seconds
+        _BUSY_UNTIL.pack_into(self._state, 0, ends)
         fcntl.lockf(self._file, fcntl.LOCK_UN)
         return ends
-
-    def busy_seconds(self):
-        busy_until, busy = _STATE.unpack(self._state)
-        return busy - max(0.0, busy_until - time.monotonic())

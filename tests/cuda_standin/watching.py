@@ -62,7 +62,7 @@ def watched_device(folder, role):
         return run
 
     def misdirect_drafts(original, callback):
-        return original(lambda ids: callback(ids.clone() if stale.exists() else ids))
+        return original(callback and (lambda ids: callback(ids.clone() if stale.exists() else ids)))
 
     def replace_inputs(original, graphs, *args):
         original(graphs, *args)

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from spectre_runtime.errors import UsageError
 from tests import cuda_standin
 from tests.cuda_standin.watching import STALE, records
 from tests.servers.harness import ONE_CORE_EACH, deployment, plain_server, side_by_side
@@ -78,6 +79,11 @@ def test_every_fast_path_passes_its_check(gpu):
     assert "capturing CUDA graphs for width 1 (5 of 5)" in gpu.command.errors
 
 
+def test_a_width_without_graphs_is_refused(gpu):
+    with pytest.raises(UsageError, match="out of range"):
+        gpu.set(gamma=6)
+
+
 def test_plain_rounds_wait_only_where_sglang_does(gpu, plain):
     gpu.set(mode="off")
     with watching(gpu) as (rounds, bursts):
@@ -138,9 +144,12 @@ def test_penalties_add_no_wait(gpu, plain, mode):
 def test_the_drafters_own_answers_survive_its_bursts(gpu, plain):
     alone = answers(gpu.drafter, PROMPTS[2:3], 6)
     gpu.drafter.flush_cache()
+    rollbacks = gpu.status().totals.rollbacks
     with gpu.speculating("serial", gamma=3):
         jobs = [lambda: answers(gpu, PROMPTS[:1]), lambda: answers(gpu.drafter, PROMPTS[2:3], 6)]
         assert side_by_side(*jobs) == [plain[0][:1], alone]
+    assert gpu.status().totals.rollbacks > rollbacks
+    assert answers(gpu.drafter, PROMPTS[2:3], 6) == alone  # now from its prefix cache
 
 
 def test_a_stale_buffer_changes_the_tokens(gpu, plain):

@@ -16,9 +16,10 @@ from spectre_runtime.protocol.messages import (
 )
 
 
-def drafter(*targets, kv_cap=10_000, vocabulary=VOCABULARY):
+def drafter(*targets, kv_cap=10_000, vocabulary=VOCABULARY, express=False):
     model = MadeUpDrafter(0.8, lambda *_: 0.001, kv_cap=kv_cap)
-    end = DrafterEnd(model, Identity(1, "m", "", Device("node", ()), 1000, 256), "same", Load)
+    identity = Identity(1, "m", "", Device("node", ()), 1000, 256, express=express)
+    end = DrafterEnd(model, identity, "same", Load)
     for target in targets:
         tell(end, target, Hello("same", vocabulary, 0, []))
     return end, model

@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 
 from benchmarks.simulation.hardware import TARGETS, cpu_pair, gpu_pair
+from spectre_runtime.control.costs import PrefillCosts
 from spectre_runtime.control.forecast import Conditions, forecast
 from spectre_runtime.control.formulas import critical_rollback_ratio, prefers_parallel
 from spectre_runtime.control.planner import Planner, drafts_to_verify, least_promise
@@ -208,3 +209,32 @@ def test_auto_recovers_from_timings_taken_on_a_busy_machine():
     target.throughput(1, 50, 12)
     model.seconds, target.conductor.tuning = usual, Tuning()
     assert target.throughput(1, 50, 450) > 1.7 * cpu_pair(Tuning(mode="off")).throughput(1, 50, 9)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("batch", [1, 8, 64])
+def test_status_claims_the_gain_by_the_clock(batch, shared):
+    def run(mode):
+        target = gpu_pair(TARGETS["32B, TP1"], Tuning(mode=mode), shared=shared)
+        return target.throughput(batch, 512, max(120, 400 // batch)), target.conductor.tally
+
+    (plain, _), (rate, tally) = run("off"), run("auto")
+    assert rate > 1.15 * plain
+    assert tally.plain_seconds.value / tally.seconds.value == pytest.approx(rate / plain, rel=0.05)
+
+
+def test_probes_of_a_shared_gpu_cost_little_even_if_each_needs_a_slow_prefill():
+    def rate(mode):
+        target = gpu_pair(TARGETS["32B, TP1"], Tuning(mode=mode), agreement=0, shared=True)
+        target.network.drafters[0].model.seconds = lambda tokens, _: 0.002 + 0.05 * (tokens > 4)
+        return target.throughput(1, 50, 900)
+
+    assert rate("auto") >= 0.98 * rate("off")
+
+
+def test_a_short_prefills_fixed_cost_is_not_charged_to_every_token_of_a_long_one():
+    costs = PrefillCosts()
+    costs.observe(1024, 0.020)
+    for _ in range(100):
+        costs.observe(32, 0.016)
+    assert [costs.seconds(n) for n in (16, 32, 2048)] == pytest.approx([0.008, 0.016, 0.040])

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from benchmarks.simulation.language import MadeUpDrafter, plain_answer
 from benchmarks.simulation.network import Drafter, Faults, Network
+from benchmarks.simulation.overlap import HostCosts, OverlappedTarget
 from benchmarks.simulation.target import Target
 from spectre_runtime.control.tuning import MODES, Tuning
 from spectre_runtime.protocol.drafter_end import TARGET_EXPIRY_S
@@ -19,7 +20,10 @@ faults = st.builds(Faults, drop=chance, repeat=chance, corrupt=chance, delay=cha
 
 def pair(mode="ordinary", drafters=1, seed=0, agreement=0.8, burst=1, context=1 << 16):
     models = [MadeUpDrafter(agreement, lambda *_: 0.002, burst) for _ in range(drafters)]
-    network = Network([Drafter(model, context=context) for model in models], 1e-4, seed)
+    ends = [Drafter(model, context=context, express=burst > 1) for model in models]
+    network = Network(ends, 1e-4, seed)
+    if burst > 1:
+        return OverlappedTarget(network, lambda *_: 0.03, Tuning(mode=mode), HostCosts())
     return Target(network, lambda *_: 0.03, Tuning(mode=mode), ragged=seed % 2 == 0)
 
 
@@ -35,11 +39,13 @@ def accepted_of_a_new_request(target):
     return target.totals.accepted - before
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(faults, st.integers(0, 1 << 16), st.integers(1, 2), st.sampled_from([1, 4]))
 def test_answers_hold_speculation_resumes_and_no_state_is_left(faults, seed, drafters, burst):
     random = Random(seed)
-    target = pair(drafters=drafters, seed=seed, burst=burst, context=120)
+    target = pair(
+        random.choice(["ordinary", "serial"]), drafters, seed=seed, burst=burst, context=120
+    )
     network = target.network
     network.faults = faults
     for _ in range(70):
@@ -65,7 +71,8 @@ def test_answers_hold_speculation_resumes_and_no_state_is_left(faults, seed, dra
     target.idle(3)
     assert accepted_of_a_new_request(target) >= 15
     for request in target.finished:
-        answer = request.tokens[request.prompt :]
+        # Under overlap a request may be in one more round, whose tokens SGLang drops.
+        answer = request.tokens[request.prompt : request.limit if burst > 1 else None]
         expected = plain_answer(request.tokens[: request.prompt], request.limit - request.prompt)
         assert answer == expected
 

@@ -7,10 +7,12 @@ import pytest
 
 from spectre_runtime.protocol import wire
 from spectre_runtime.protocol.messages import (
+    Accepted,
     Chain,
     Device,
     Draft,
     Drafts,
+    ExpressDrafts,
     Hello,
     Identity,
     Load,
@@ -18,6 +20,7 @@ from spectre_runtime.protocol.messages import (
     Refusal,
     Release,
     Stage,
+    StandBy,
     Sync,
     Update,
     Welcome,
@@ -28,11 +31,14 @@ TO_DRAFTER = [
     Hello("tokenizer", 50_000, 3, [1, 2]),
     Sync(4, [Update(1, 0, [5, 600, 70_000], 3)], Order(wait=True, ahead=4)),
     Release([1, 2]),
+    StandBy(5, [1, 2], [3, 70], 3, 0.2, Order().odds),
+    Accepted(5, [1, 4], [600, 70_000]),
 ]
 TO_TARGET = [
     Welcome(Identity(1, "model", "url", Device("node", ("cpu0",)), 2048, 256), Load()),
     Refusal("no"),
     Drafts(4, Stage.DONE, [Draft(1, 3, [Chain([8, 9], [9, 2])])], [2], [3], Work([(1, 0.02)])),
+    ExpressDrafts(5, [[8, 9], [600, 7]], 0.004),
 ]
 # MessagePack headers that claim gigabytes, and one that nests without end.
 GREEDY = [bytes([kind]) + b"\xff" * 4 for kind in (0xDD, 0xDF, 0xDB, 0xC6, 0xC9)] + [b"\x91" * 3000]

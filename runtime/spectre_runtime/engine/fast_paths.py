@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from spectre_runtime.engine.fatal import announce
+from spectre_runtime.engine.fatal import announce, fatal
 
 # Of the logits' spread. A wrong mask or position moves them by about the whole spread.
 _TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.2}
@@ -37,5 +37,15 @@ def or_fall_back(fallbacks: list[str], instead: str) -> Iterator[None]:
     except Exception as error:  # SGLang reports a failed capture as a bare Exception
         logger.warning("A fast path failed its start-up check.", exc_info=True)
         cause = str(error).strip().partition("\n")[0][:_LONGEST_CAUSE] or type(error).__name__
+        _require_working_device(cause)
         fallbacks.append(f"{instead}, which is slower: {cause}")
         announce(fallbacks[-1])
+
+
+def _require_working_device(cause: str) -> None:
+    """Some errors last for the life of a CUDA context, and a failed capture can break sampling."""
+    if torch.cuda.is_initialized():
+        try:
+            torch.rand(1, device="cuda").item()
+        except RuntimeError:
+            fatal(f"a fast path failed and left the GPU unusable ({cause}). Use --no-fast-paths.")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+from sglang.srt.runtime_context import get_exec
 
 from spectre_runtime.control.widths import coarse_batches, graph_batches
 from spectre_runtime.worker_spec import TargetSpec, current_spec
@@ -32,7 +33,7 @@ def _fewer_batch_sizes(
     sizes, compiled = original(runner, captured_req_width, **options)
     if _largest_batch is not None:
         sizes = coarse_batches([size for size in sizes if size <= _largest_batch])
-    elif isinstance(current_spec(), TargetSpec):
+    elif isinstance(current_spec(), TargetSpec) and not get_exec().graph.disable_cuda_graph_padding:
         sizes = graph_batches(captured_req_width, sizes)
     return sizes, [size for size in compiled if size in sizes]
 

@@ -63,6 +63,7 @@ class Express:
             peer.work.rollbacks += rolled_back
             line = stream.main
             line.guesses, line.cache.length = new, len(line.committed) + len(new) - 1
+            line.goal = stream.verify = len(new)  # or it would draft on while the target verifies
         for _ in guesses[0]:
             peer.timed_step(len(guesses), self._seconds / len(guesses[0]))
 

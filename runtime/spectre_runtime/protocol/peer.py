@@ -26,7 +26,7 @@ _DOUBTFUL_ODDS = 0.6
 
 def steps_before_doubt(promise: float, floor: float) -> int:
     """A burst cannot end early, so it goes only as far as doubtful drafts would still pay."""
-    return ceil(log(floor / promise, _DOUBTFUL_ODDS)) if promise > floor else 1
+    return max(1, ceil((log(floor) - log(max(promise, floor))) / log(_DOUBTFUL_ODDS)))
 
 
 class Peer:

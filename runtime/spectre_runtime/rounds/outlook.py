@@ -36,6 +36,7 @@ class Outlook:
         """`ragged`: each request in a pass may have its own width, so padding costs nothing."""
         self.widths = widths
         self.acceptance = Acceptance(costs.agreement)
+        self.probes_paused_until = 0  # a round's number
         self._ragged = ragged
         self._calibration = costs.verify_ms
         self._costs = VerifyCosts({size: ms / 1e3 for size, ms in costs.verify_ms.items()})
@@ -119,7 +120,9 @@ class Outlook:
         undisturbed = kind in ("plain", "serial") or not self._drafters.any_shares_device
         if undisturbed:
             self._costs.observe(batch, context, verified, seconds)
-        self.acceptance.end_round()
+        # Old evidence fades so that speculation gets tried again, which costs as much as a probe.
+        if kind != "plain" or self._tally.round_number >= self.probes_paused_until:
+            self.acceptance.end_round()
         plain = self._costs.at(batch, context)(batch) if width > 1 else seconds
         if width > 1 and undisturbed and not (self._ragged or self._costs.is_timed(batch, context)):
             # Reading a long context costs a GPU the same at any width.

@@ -19,12 +19,13 @@ class Probes:
         self._drafters = drafters
         self._outlook = outlook
         self._tally = tally
-        self._paused_until = 0
 
     def is_due(self, plan: Plan) -> bool:
         number = self._tally.round_number
         return (
-            number >= self._paused_until and plan.probe_every > 0 and not number % plan.probe_every
+            number >= self._outlook.probes_paused_until
+            and plan.probe_every > 0
+            and not number % plan.probe_every
         )
 
     def send(
@@ -50,5 +51,7 @@ class Probes:
         # On a GPU most of a probe is the fixed cost of a prefill, which the plan leaves out.
         if plan.expected and not outlook.conditions.pass_sizes:
             pause = ceil(wait / (PROBE_BUDGET * plan.expected.verify))
-            self._paused_until = self._tally.round_number + min(pause, _LONGEST_PAUSE_ROUNDS)
+            outlook.probes_paused_until = self._tally.round_number + min(
+                pause, _LONGEST_PAUSE_ROUNDS
+            )
         return wait

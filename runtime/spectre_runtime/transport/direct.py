@@ -30,6 +30,8 @@ class Connection:
 
     def __init__(self, stream: socket.socket) -> None:
         stream.setblocking(False)
+        # What the kernel will not take at once waits until this end next sends or receives.
+        stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, MAX_FRAME_BYTES)
         self._stream = stream
         self._unsent: deque[memoryview] = deque()
         self._unread = bytearray()
@@ -70,25 +72,29 @@ class Connection:
             self.close()
 
     def receive(self) -> list[bytes]:
-        """The frames that one read completes. Call when the socket is readable."""
-        try:
-            data = self._stream.recv(_READ_BYTES)
-        except BlockingIOError:
-            return []
-        except OSError:
-            data = b""
-        unread, frames = self._unread, []
-        unread += data
-        length = 0
+        """The frames that have arrived whole. Call when the socket is readable."""
+        is_open = self._read()
+        unread, frames, length = self._unread, [], 0
         while len(unread) >= _HEADER_BYTES:
             length = int.from_bytes(unread[:_HEADER_BYTES], "big")
             if len(unread) < _HEADER_BYTES + length:
                 break
             frames.append(bytes(unread[_HEADER_BYTES : _HEADER_BYTES + length]))
             del unread[: _HEADER_BYTES + length]
-        if not data or length > MAX_FRAME_BYTES:
+        if not is_open or length > MAX_FRAME_BYTES:
             self.close()
         return frames
+
+    def _read(self) -> bool:
+        """All that is there, up to about the largest frame. False once the other end has gone."""
+        try:
+            while data := self._stream.recv(_READ_BYTES):
+                self._unread += data
+                if len(data) < _READ_BYTES or len(self._unread) > MAX_FRAME_BYTES:
+                    return True
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def close(self) -> None:
         self._stream.close()

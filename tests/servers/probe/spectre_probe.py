@@ -1,12 +1,10 @@
-"""An SGLang plugin that tests put on a worker's path, to look inside it or to break it on purpose.
+"""An SGLang plugin that tests put on a worker's path, to break it on purpose.
 
-Files in the folder named by PROBE_FOLDER switch faults on, and receive what it sees.
+Files in the folder named by PROBE_FOLDER switch faults on.
 """
 
-import json
 import os
 from pathlib import Path
-from types import SimpleNamespace
 
 FOLDER = Path(os.environ["PROBE_FOLDER"])
 
@@ -18,7 +16,6 @@ def register():
         "spectre_runtime.engine.target.sampling.sample_chains": favour_drafts,
         "spectre_runtime.engine.target.algorithm.ChainInput.__init__": misplace_drafts,
         "spectre_runtime.engine.cpu.platform.CpuPlatform.post_load_model": garble_eight_bits,
-        "sglang.srt.model_executor.model_runner.ModelRunner.forward": note_verify_inputs,
         "sglang.srt.sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": use_seeds,
         "sglang.kernels.ops.sampling.murmur_hash.murmur_hash32": hash_without_a_gpu,
     }
@@ -71,31 +68,3 @@ def garble_eight_bits(original, platform, model):
         int8._LEAST_PARAMETERS = 0
         int8.pack_int8 = lambda weight: kernels.pack_int8(weight.flip(0))
     original(platform, model)
-
-
-def note_verify_inputs(original, runner, batch, *args, **kwargs):
-    if batch.forward_mode.is_target_verify() and (FOLDER / "passes").exists():
-        from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
-        from sglang.srt.speculative.spec_info import create_dummy_verify_input
-
-        width = len(batch.input_ids) // batch.batch_size
-        graphs = SimpleNamespace(captured_req_width=width, model_runner=runner)
-        seen = {
-            "width": width,
-            "backend_width": runner.attn_backend.num_draft_tokens,
-            "real": _shape(batch.spec_info),
-            "captured": _shape(DecodeCudaGraphRunner.get_spec_info(graphs, len(batch.input_ids))),
-            "warm_up": _shape(create_dummy_verify_input(runner.spec_algorithm, None, width, False)),
-        }
-        with (FOLDER / "passes").open("a") as file:
-            print(json.dumps(seen), file=file)
-    return original(runner, batch, *args, **kwargs)
-
-
-def _shape(verify):
-    return {
-        "type": [type(verify).__name__, verify.spec_input_type.name],
-        "width": [verify.draft_token_num, verify.num_tokens_per_req],
-        "has_mask": verify.custom_mask is not None,
-        "hidden": verify.capture_hidden_mode.name,
-    }

@@ -1,12 +1,13 @@
 """At start-up, on the user's own hardware: bursts must give what SGLang's ordinary pass gives."""
 
+from contextlib import nullcontext
 from random import Random
 from typing import Any
 
 import torch
 
 from spectre_runtime.engine import batches
-from spectre_runtime.engine.drafter.burst import Bursts
+from spectre_runtime.engine.drafter.burst import Bursts, PreparedBurst
 from spectre_runtime.engine.drafter.kv import DraftKv
 from spectre_runtime.engine.fast_paths import MismatchError, tolerance
 from spectre_runtime.protocol.model import Guess
@@ -18,22 +19,40 @@ _LONG_CONTEXT = 150  # attention splits this between several blocks
 
 def check_bursts(runner: Any, kv: DraftKv, bursts: Bursts) -> None:
     """Every graph, with unequal sequences, padding, a token to catch up on and a page's edge."""
-    page, random = runner.page_size, Random(0)
+    page, random, ids = runner.page_size, Random(0), range(runner.model_config.vocab_size // 2)
     longest = min(_LONG_CONTEXT, runner.model_config.context_len // 2, kv.kv_cap // 4)
-    lengths = [-(-8 // page) * page - 1, 3, max(3, longest)][: kv.row_cap]
-    prompts = [random.choices(range(runner.model_config.vocab_size // 2), k=n) for n in lengths]
-    sequences = [sequence for _ in prompts if (sequence := kv.open())]
+    cached = [-(-8 // page) * page - 3, 1, max(1, longest)][: kv.row_cap]
+    sequences = [sequence for _ in cached if (sequence := kv.open())]
     try:
-        if not all(kv.reserve(s, n + _STEPS) for s, n in zip(sequences, lengths, strict=True)):
-            raise RuntimeError("the KV pool is too small to check them")
+        for sequence, length in zip(sequences, cached, strict=True):
+            sequence.length = length
+            if not kv.reserve(sequence, length + 1 + _STEPS):
+                raise RuntimeError("the KV pool is too small to check them")
         kv.write_table()
-        rows, cached = [sequence.row for sequence in sequences], [n - 2 for n in lengths]
-        batches.extend(runner, rows, [0] * len(rows), [prompt[:-2] for prompt in prompts])
+        rows = [sequence.row for sequence in sequences]
+        batches.extend(runner, rows, [0] * len(rows), [random.choices(ids, k=n) for n in cached])
         for size in bursts.graphs.sizes:
             count = max(1, min(len(rows), size - 1))
-            new = [prompt[-2:] for prompt in prompts[:count]]
+            # New each time, or the KV that the last comparison left would hide a missing write.
+            new = [random.choices(ids, k=2) for _ in range(count)]
             guesses, _ = bursts.run(rows[:count], cached[:count], new, _STEPS, least_size=size)
             _compare(runner, rows[:count], cached[:count], new, guesses)
+        if count := min(2, len(rows), bursts.most_rows // 2):
+            # An express burst, after one request's last draft was accepted and another's was not.
+            new = [random.choices(ids, k=2 - number) for number in range(count)]
+            unfed, cached = [tokens[0] for tokens in new], cached[:count]
+            burst = PreparedBurst(
+                bursts,
+                nullcontext,
+                lambda: None,
+                len(ids),
+                sequences[:count],
+                cached,
+                unfed,
+                _STEPS,
+            )
+            burst.run(list(map(len, new)), [tokens[-1] for tokens in new], _STEPS, None)
+            _compare(runner, rows[:count], cached, new, burst.guesses())
     finally:
         for sequence in sequences:
             kv.close(sequence)

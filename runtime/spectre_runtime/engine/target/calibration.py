@@ -35,6 +35,7 @@ class Trial:
         self._widths = widths
         self._verify = verify
         self._row = row
+        self._prepares_ahead = False
         self._prefix = prefix = _prefix_length(runner.page_size)
         prompt = worker.tokenizer.encode(_PROMPT) if worker.tokenizer else [*range(1, 9)]
         self._tokens = list(islice(cycle(prompt), prefix + widths.available[-1]))
@@ -71,6 +72,7 @@ class Trial:
                 raise MismatchError(
                     f"width {width} disagrees with ordinary decoding", error, allowed
                 )
+        self._prepares_ahead = True
 
     def time_passes(self, agree: Any) -> dict[int, float]:
         """Milliseconds by tokens. `agree` gives every rank the first rank's figure."""
@@ -99,27 +101,36 @@ class Trial:
         return [width] * (size // width)
 
     def _error(self, width: int, ahead: bool) -> float:
-        """The worst, of the logits' spread, for one request and for a batch that graphs pad."""
-        chain = self._tokens[self._prefix :][:width]
-        padded = [_CHECKED_BATCH] if self._widths.has_graph(width, _CHECKED_BATCH) else []
-        errors = []
-        for count in (1, *padded):
-            logits = self._pass(
-                [chain] * count, width, ahead
-            ).result.logits_output.next_token_logits
+        """The worst, as a share of the logits' spread."""
+        chain, errors = self._tokens[self._prefix :][:width], []
+        for count in self._checked_batches(width, ahead):
+            output = self._pass([chain] * count, width, ahead).result.logits_output
+            logits = output.next_token_logits[-_CHECKED_BATCH * width :]
             for end, expected in self._expected.items():
                 if end <= width:
                     errors.append((logits[end - 1 :: width] - expected).std(1) / expected.std())
         return float(torch.cat(errors).max())
+
+    def _checked_batches(self, width: int, ahead: bool) -> list[int]:
+        """One request, a batch that graphs pad, and at one width a batch too large for them."""
+        widths = self._widths
+        counts = [1, _CHECKED_BATCH] if widths.has_graph(width, _CHECKED_BATCH) else [1]
+        if not ahead and has_graphs(self._runner) and width == widths.available[-2]:
+            beyond = (
+                n
+                for n in range(2, self._runner.max_running_requests + 1)
+                if not widths.has_graph(width, n)
+            )
+            counts += islice(beyond, 1)
+        return counts
 
     def _timed_pass(self, lengths: list[int]) -> Stopwatch:
         """Rounds prepare a pass while the device is busy, so a graph is timed from its replay."""
         # Equal rows would all go to the same few experts, and a mixture would look too cheap.
         random, ids = Random(0), range(self._runner.model_config.vocab_size // 2)
         chains = [random.choices(ids, k=length) for length in lengths]
-        return self._pass(
-            chains, lengths[0], self._widths.has_graph(lengths[0], len(lengths))
-        ).stopwatch
+        ahead = self._prepares_ahead and self._widths.has_graph(lengths[0], len(lengths))
+        return self._pass(chains, lengths[0], ahead).stopwatch
 
     def _pass(self, chains: list[list[int]], width: int, ahead: bool) -> Launched:
         runner, count = self._runner, len(chains)

@@ -8,7 +8,7 @@ _before_replay: Callable[[Any], None] | None = None
 
 
 @contextmanager
-def before_replay(callback: Callable[[Any], None]) -> Iterator[None]:
+def before_replay(callback: Callable[[Any], None] | None) -> Iterator[None]:
     """`callback` gets the graph's buffer of input ids, if the body goes to replay a graph."""
     global _before_replay
     _before_replay = callback

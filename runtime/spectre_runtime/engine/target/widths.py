@@ -35,7 +35,10 @@ class Widths:
         self.available = sorted(self._states)
 
     def has_graph(self, width: int, batch: int) -> bool:
-        return has_graphs(self._runner) and batch <= self._states[width][1].max_bs
+        if not has_graphs(self._runner):
+            return False
+        graphs = self._states[width][1]
+        return batch in graphs.capture_bs if graphs.disable_padding else batch <= graphs.max_bs
 
     @contextmanager
     def use(self, width: int) -> Iterator[None]:

@@ -18,6 +18,7 @@ from spectre_runtime.engine.target.algorithm import Relay
 from spectre_runtime.engine.target.calibration import trial
 from spectre_runtime.engine.target.director import Director
 from spectre_runtime.engine.target.host_lengths import HostLengths
+from spectre_runtime.engine.target.late_drafts import before_replay
 from spectre_runtime.engine.target.penalties import chain_penalties
 from spectre_runtime.engine.target.running_penalties import RunningPenalties
 from spectre_runtime.engine.target.sampling import run_lengths, sample_chains
@@ -122,7 +123,8 @@ class Worker(BaseSpecWorker):
                 batch, last_tokens, width, lambda: self._late_drafts(planned)
             )
         else:
-            launched = self._verify.launch(batch, last_tokens, width, drafts)
+            with before_replay(self._host_lengths.plan_uploaded if self._host_lengths else None):
+                launched = self._verify.launch(batch, last_tokens, width, drafts)
         if self.director and planned:
             self.director.launched(planned)
 

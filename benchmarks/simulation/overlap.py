@@ -1,0 +1,71 @@
+"""A made-up target that schedules as on a GPU: it plans each round while the last one runs."""
+
+from dataclasses import dataclass
+
+from benchmarks.simulation.network import Network
+from benchmarks.simulation.target import PassSeconds, Target
+from spectre_runtime.control.tuning import Tuning
+from spectre_runtime.protocol.request import Request
+from spectre_runtime.rounds.conductor import Round
+
+
+@dataclass(frozen=True)
+class HostCosts:
+    """Seconds for which the host keeps the device idle in a round that waits for the last one."""
+
+    after_pass: float = 0.0
+    before_pass: float = 0.0
+    each_request: float = 0.0  # on both sides together, unless the round is an express one
+
+
+@dataclass
+class _Running:
+    round: Round
+    runs: list[list[int]]
+    seconds: float
+    overhead: float
+
+
+class OverlappedTarget(Target):
+    def __init__(
+        self, network: Network, seconds: PassSeconds, tuning: Tuning, host: HostCosts
+    ) -> None:
+        self._host = host
+        self._on_device: _Running | None = None
+        self._device_free = 0.0
+        super().__init__(network, seconds, tuning)
+
+    def admit(self, prompt_length: int, answer_length: int, prefill_s: float = 0.0) -> Request:
+        self._settle()
+        request = super().admit(prompt_length, answer_length, prefill_s)
+        self._device_free = self.network.clock
+        return request
+
+    def round(self) -> None:
+        conductor, network, host = self.conductor, self.network, self._host
+        planned, express_rounds = conductor.prepare(list(self.running)), self.totals.express_rounds
+        planned.prepared_ahead = planned.waits
+        conductor.ask(planned, lambda: self._settle(host.after_pass))
+        conductor.collect(planned)
+        self._settle()
+        if planned.waits:
+            is_express = self.totals.express_rounds > express_rounds
+            network.clock += host.before_pass + (not is_express) * host.each_request * len(
+                self.running
+            )
+        conductor.launched(planned)
+        runs, seconds = self._run(planned)
+        overhead = max(0.0, network.clock - self._device_free - planned.wait)
+        self._on_device = _Running(planned, runs, seconds, overhead)
+        self._device_free = network.clock + seconds
+        self._retire()
+
+    def idle(self, seconds: float) -> None:
+        self._settle()
+        super().idle(seconds)
+
+    def _settle(self, host_seconds: float = 0.0) -> None:
+        running, self._on_device = self._on_device, None
+        if running:
+            self.network.clock = max(self.network.clock, self._device_free) + host_seconds
+            self.conductor.finish(running.round, running.runs, running.seconds, running.overhead)
