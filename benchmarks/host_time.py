@@ -60,10 +60,10 @@ class Projection:
         """The load that was measured on the H200: a whole batch at once, to its last token."""
         self.server.set(mode=mode, gamma=4)
         self.server.flush_cache()
-        started = time.monotonic()
-        for wave in range(WAVES[batch]):
+        started, waves = time.monotonic(), 1 if mode == "off" else WAVES[batch]
+        for wave in range(waves):
             self.ask(batch, PROMPT_TOKENS, NEW_TOKENS, seed=wave)
-        return WAVES[batch] * batch * NEW_TOKENS / (time.monotonic() - started) / self.speed
+        return waves * batch * NEW_TOKENS / (time.monotonic() - started) / self.speed
 
     @contextmanager
     def steady(self, mode: str, batch: int, length: int = PROMPT_TOKENS) -> Iterator[None]:
@@ -73,8 +73,10 @@ class Projection:
         before = sum(server.status().totals.rounds.values())
 
         def is_full() -> bool:
-            recent = server.status().recent_rounds[-16:]
-            return all(done.number > before and done.batch == batch for done in recent)
+            status = server.status()
+            recent, held = status.recent_rounds[-16:], status.drafters[0].draft_kv_tokens or 0
+            is_read = length < LONG_CONTEXT or held >= batch * length
+            return is_read and all(done.number > before and done.batch == batch for done in recent)
 
         with ThreadPoolExecutor(1) as pool:
             pool.submit(self.ask, batch, length, 4000, 0)
@@ -168,7 +170,7 @@ def report_speed(label: str, system: Projection, modes: list[str], beside_measur
     for batch in BATCHES:
         (off, _), (auto, claimed) = (
             system.steady_rate(mode, batch, seconds)
-            for mode, seconds in (("off", 2), ("auto", STEADY_S))
+            for mode, seconds in (("off", STEADY_S if batch > 8 else 2), ("auto", STEADY_S))
         )
         cells.append(f"{claimed:.2f}× for {auto / off:.2f}×")
     row(f"{label}, status's claim with a full batch", *cells)

@@ -90,7 +90,9 @@ def test_branches_are_ready_after_some_rollbacks(tiny, expected):
 
     def hit():
         assert [tiny.tokens(prompt, 40) for prompt in PROMPTS[:3]] == expected[:3]
-        return tiny.status().totals.branch_hits > hits
+        status = tiny.status()
+        print(status.speculation, status.totals)  # shown on a failure
+        return status.totals.branch_hits > hits
 
     # Branches use only idle time, and a tiny target's pass is over in a few draft steps.
     with tiny.slowed(0.1):

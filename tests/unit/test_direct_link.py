@@ -66,9 +66,12 @@ def test_a_drafter_that_reads_nothing_holds_a_bounded_queue(address):
     for number in range(3 * QUEUE_FRAMES):
         target.send(0, bytes([number]) * 500_000)
     arrived = carry(drafter.receive, lambda: target.receive(0), QUEUE_FRAMES)
-    target.send(0, b"later")
-    arrived += carry(drafter.receive, lambda: target.receive(0))
-    assert [frame[0] for _, frame in arrived] == [*range(QUEUE_FRAMES), ord("l")]
+    target.send(0, b"")
+    while arrived[-1][1]:
+        arrived += carry(drafter.receive, lambda: target.receive(0))
+    numbers = [frame[0] for _, frame in arrived[:-1]]
+    assert numbers == list(range(len(numbers)))
+    assert len(numbers) < 2 * QUEUE_FRAMES  # the kernel's buffer holds a few more
 
 
 def test_a_frame_over_the_limit_cuts_its_connection_alone(address):

@@ -238,3 +238,18 @@ def test_a_short_prefills_fixed_cost_is_not_charged_to_every_token_of_a_long_one
     for _ in range(100):
         costs.observe(32, 0.016)
     assert [costs.seconds(n) for n in (16, 32, 2048)] == pytest.approx([0.008, 0.016, 0.040])
+
+
+def test_express_rounds_can_make_serial_the_best_kind_on_two_devices():
+    def kind(serial_link):
+        batch = conditions(
+            batch=64,
+            speculating=64,
+            verify=lambda tokens: 0.016 + 6e-5 * tokens,
+            draft_step=lambda sequences: 0.0017 + 3e-6 * sequences,
+            link=0.003,
+            serial_link=serial_link,
+        )
+        return Planner([1, 2, 3, 4]).plan(batch, None).kind
+
+    assert (kind(None), kind(0.001)) == ("ordinary", "serial")

@@ -12,6 +12,10 @@ class Average:
         previous = self.value or 0.0
         self.value = previous + (sample - previous) * weight / self._samples
 
+    def restart(self) -> None:
+        """The value stands until the next sample, which replaces it."""
+        self._samples = 0.0
+
     def get(self, default: float) -> float:
         return default if self.value is None else self.value
 

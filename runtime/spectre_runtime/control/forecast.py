@@ -23,6 +23,7 @@ class Conditions:
     doubt: float = 1.0  # see Acceptance
     # On a shared device, seconds of draft prefill for each token that speculation will commit.
     reading: float = 0.0
+    serial_link: float | None = None  # `link` in serial rounds, if express ones make it differ
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ def forecast(
         return Forecast(kind, 1, batch, conditions.verify(batch), 0.0)
     step = conditions.draft_step(speculating)
     if kind == "serial":
-        repair = conditions.link + (width - 1) * step
+        link = conditions.link if conditions.serial_link is None else conditions.serial_link
+        repair = link + (width - 1) * step
         return single_round(conditions, kind, width, speculating, wait=repair)
 
     def ready_after(verified: int) -> float:

@@ -94,7 +94,9 @@ class Planner:
 
     def _plain(self, conditions: Conditions, expected: Forecast) -> Plan:
         hopeful = replace(conditions, agreement=max(conditions.agreement, HOPEFUL_AGREEMENT))
-        instant = replace(hopeful, draft_step=lambda _: 0.0, link=0.0, reading=0.0)
+        instant = replace(
+            hopeful, draft_step=lambda _: 0.0, link=0.0, reading=0.0, serial_link=None
+        )
         at_best = self._best(instant, None)
         if at_best.kind == "plain":
             return Plan("plain", 1, "batch too large to speculate", expected=expected)

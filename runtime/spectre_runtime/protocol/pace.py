@@ -16,6 +16,8 @@ class Pace:
     def __init__(self, step_seconds: Mapping[int, float]) -> None:
         self.costs = DraftCosts(step_seconds)
         self.link = Average(16)  # seconds that a wait takes beyond the steps it waits for
+        # The same by kind of round, since only serial rounds can be express ones.
+        self.serial_link, self.repair_link = Average(16), Average(16)
         self.prefill = Average(1024)  # seconds for each token
         self.prefill_costs = PrefillCosts()
         self.branch_hit_rate = Average(64)
@@ -28,18 +30,21 @@ class Pace:
             self.prefill.add(work.prefill_seconds / work.prefill_tokens, work.prefill_tokens)
             self.prefill_costs.observe(work.prefill_tokens, work.prefill_seconds)
 
-    def waited(self, seconds: float, work: Work) -> None:
-        self.waited_beyond_work(seconds - work.prefill_seconds - sum(s for _, s in work.steps))
+    def waited(self, seconds: float, work: Work, serial: bool = False) -> None:
+        worked = work.prefill_seconds + sum(s for _, s in work.steps)
+        self.waited_beyond_work(seconds - worked, serial)
 
-    def waited_beyond_work(self, seconds: float) -> None:
+    def waited_beyond_work(self, seconds: float, serial: bool) -> None:
         overhead = max(0.0, seconds)
         self._jitter.add(abs(overhead - self.link.get(overhead)))
         self.link.add(overhead)
+        (self.serial_link if serial else self.repair_link).add(overhead)
 
     def did_not_wait(self) -> None:
         """Only waits measure the link, so a bad figure fades until one is tried again."""
-        if self.link.value:
-            self.link.value *= 0.995
+        for link in (self.link, self.serial_link, self.repair_link):
+            if link.value:
+                link.value *= 0.995
 
     def allowance(self, steps: int, sequences: int, prefill_tokens: int, queue: float) -> float:
         if not self.costs.points or (prefill_tokens and self.prefill.value is None):

@@ -243,7 +243,7 @@ class TargetEnd:
         ):
             express.drafts, exchange.stage = drafts, Stage.READY
             self.breaker.replied()
-            self.pace.waited_beyond_work(now - express.asked - reply.seconds)
+            self.pace.waited_beyond_work(now - express.asked - reply.seconds, serial=True)
 
     def _drafted(self, reply: Drafts, now: float) -> None:
         exchange = self._exchange
@@ -258,7 +258,7 @@ class TargetEnd:
         if exchange.stage == Stage.WORKING and not exchange.missed:
             self.breaker.replied()
             if exchange.order.wait:
-                self.pace.waited(now - exchange.sent, reply.work)
+                self.pace.waited(now - exchange.sent, reply.work, not exchange.order.ahead)
         exchange.stage = max(exchange.stage, reply.stage)
         self._resync(reply.unknown)
         for request in filter(None, map(self.requests.get, set(reply.refused))):

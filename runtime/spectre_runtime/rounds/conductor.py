@@ -60,6 +60,7 @@ class Conductor:
         self.plan: Plan | None = None
         self._probes = Probes(drafters, outlook, tally)
         self._requests_opened = 0
+        self._gathering = _Gathering(tuning, Plan("plain", 1, "no round yet"), [])
         self._running: Round | None = None  # launched, and not yet finished
         self._device_waits = False
         self._unrecorded: list[Callable[[], None]] = []
@@ -97,6 +98,8 @@ class Conductor:
     def prepare(self, batch: Sequence[Request | None]) -> Round:
         """Plan the next round. The last one may still be on the device."""
         tuning = self.tuning
+        if self._gathering.tuning.mode != tuning.mode:
+            self.tally.restart_speedup()
         self.drafters.exchange()
         requests = [request for request in batch if request is not None]
         context = _mean_length(requests)

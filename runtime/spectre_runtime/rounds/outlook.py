@@ -153,14 +153,16 @@ class Outlook:
         agreement_of = self.acceptance.agreement_of
         slowest = max(usable, key=lambda end: end.pace.costs.step(1)).pace
         shared = any(map(self._drafters.shares_device, usable))
-        room = max(map(capacity, usable))
+        room, paces = max(map(capacity, usable)), [end.pace for end in usable]
+        express = all(end.drafter and end.drafter.express for end in usable)
         return Conditions(
             batch=batch,
             speculating=speculating,
             agreement=sum(agreement_of(request.record) for request in requests) / len(requests),
             verify=cache(self._costs.at(batch, context)),
             draft_step=cache(lambda sequences: slowest.costs.step(-(-sequences // len(usable)))),
-            link=max(end.pace.link.get(0.0) for end in usable),
+            link=max((pace.repair_link if express else pace.link).get(0.0) for pace in paces),
+            serial_link=max(pace.serial_link.get(0.0) for pace in paces) if express else None,
             shared_device=shared,
             pass_sizes=self._costs.curve.sizes if self._ragged else (),
             doubt=self.acceptance.doubt,

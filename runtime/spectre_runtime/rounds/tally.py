@@ -36,6 +36,10 @@ class Tally:
             return None
         return critical_rollback_ratio(gamma, length, draft, target)
 
+    def restart_speedup(self) -> None:
+        for average in (self.seconds, self.waits, self.plain_seconds):
+            average.restart()
+
     def count(self, mishap: Mishap, times: int = 1) -> None:
         setattr(self.totals, mishap, getattr(self.totals, mishap) + times)
 
