@@ -51,7 +51,6 @@ class Probes:
         # On a GPU most of a probe is the fixed cost of a prefill, which the plan leaves out.
         if plan.expected and not outlook.conditions.pass_sizes:
             pause = ceil(wait / (PROBE_BUDGET * plan.expected.verify))
-            outlook.probes_paused_until = self._tally.round_number + min(
-                pause, _LONGEST_PAUSE_ROUNDS
-            )
+            pause = min(pause, _LONGEST_PAUSE_ROUNDS)
+            outlook.probes_paused_until = self._tally.round_number + pause
         return wait

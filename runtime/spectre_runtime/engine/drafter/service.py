@@ -21,9 +21,7 @@ from spectre_runtime.transport.sockets import DrafterSocket
 from spectre_runtime.worker_spec import LINK_SECRET_VARIABLE, DrafterSpec
 
 _LONGEST_STEP_HALF_LIFE_S = 10.0
-_SPINS = (
-    64  # looks at the link for each look at the server's own requests: about half a millisecond
-)
+_SPINS = 64  # looks at the link for each look at the server's own requests
 _HOUSEKEEPING_S = 1.0  # as often as an idle SGLang wakes
 
 

@@ -35,7 +35,7 @@ class Trial:
         self._widths = widths
         self._verify = verify
         self._row = row
-        self._prepares_ahead = False
+        self.prepares_ahead = False  # until `check_late_drafts` has passed
         self._prefix = prefix = _prefix_length(runner.page_size)
         prompt = worker.tokenizer.encode(_PROMPT) if worker.tokenizer else [*range(1, 9)]
         self._tokens = list(islice(cycle(prompt), prefix + widths.available[-1]))
@@ -49,9 +49,8 @@ class Trial:
         tried = {2, widths.available[-1]} if widths.ragged else widths.available
         for end in sorted({1, *tried}):
             chain = tokens[prefix : prefix + end]
-            self._expected[end] = batches.extend(self._runner, [self._row], [prefix], [chain])[
-                0
-            ].clone()
+            logits = batches.extend(self._runner, [self._row], [prefix], [chain])
+            self._expected[end] = logits[0].clone()
         allowed = tolerance(self._runner)
         for width in tried:
             if not (error := self._error(width, ahead=False)) <= allowed:
@@ -72,7 +71,7 @@ class Trial:
                 raise MismatchError(
                     f"width {width} disagrees with ordinary decoding", error, allowed
                 )
-        self._prepares_ahead = True
+        self.prepares_ahead = True
 
     def time_passes(self, agree: Any) -> dict[int, float]:
         """Milliseconds by tokens. `agree` gives every rank the first rank's figure."""
@@ -129,7 +128,7 @@ class Trial:
         # Equal rows would all go to the same few experts, and a mixture would look too cheap.
         random, ids = Random(0), range(self._runner.model_config.vocab_size // 2)
         chains = [random.choices(ids, k=length) for length in lengths]
-        ahead = self._prepares_ahead and self._widths.has_graph(lengths[0], len(lengths))
+        ahead = self.prepares_ahead and self._widths.has_graph(lengths[0], len(lengths))
         return self._pass(chains, lengths[0], ahead).stopwatch
 
     def _pass(self, chains: list[list[int]], width: int, ahead: bool) -> Launched:

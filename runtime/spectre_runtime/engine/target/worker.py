@@ -64,7 +64,7 @@ class Worker(BaseSpecWorker):
                 if has_graphs(runner) and spec.fast_paths:
                     with or_fall_back(fallbacks, "passes are prepared after their drafts arrive"):
                         sequence.check_late_drafts(self._from_first_rank)
-                        self._prepares_ahead = True
+                self._prepares_ahead = sequence.prepares_ahead
                 timings = sequence.time_passes(self._from_first_rank)
                 costs = replace(costs, verify_ms=timings) if costs else Costs(verify_ms=timings)
         if self._ranks.rank_in_group == 0:
