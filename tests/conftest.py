@@ -1,11 +1,9 @@
-"""The quick tier, `pytest --quick`, and the release as a fixture."""
+"""The quick tier, `pytest --quick`."""
 
 import sys
 from pathlib import Path
 
 import pytest
-
-from tests.released.checkout import unpack
 
 # These start servers or supervisors, or import SGLang or torch. Single tests are marked `slow`.
 NOT_QUICK = [
@@ -15,7 +13,10 @@ NOT_QUICK = [
     "unit/deploy/test_supervised_faults.py",
     "unit/test_cpu_kernels.py",
     "unit/test_cuda_standin.py",
+    "unit/test_flashinfer_window.py",
+    "unit/test_media_prompts.py",
     "unit/test_running_penalties.py",
+    "unit/test_sglang_audit.py",
     "unit/test_stream_parsers.py",
 ]
 
@@ -41,8 +42,3 @@ def pytest_runtest_setup(item):
 def pytest_collection_finish(session):
     if session.config.getoption("quick") and {"sglang", "torch"} & sys.modules.keys():
         raise pytest.UsageError("A quick test imports SGLang or torch. Add its file to NOT_QUICK.")
-
-
-@pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    return unpack(tmp_path_factory.mktemp("release"))

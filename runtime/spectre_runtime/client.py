@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from functools import partial
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -30,12 +30,23 @@ SETTINGS_ROUTE = "/spectre/settings"
 COSTS_ROUTE = "/spectre/costs"
 ATTACH_ROUTE = "/spectre/attach"
 DETACH_ROUTE = "/spectre/detach"
+LEASE_ROUTE = "/spectre/lease"
+CUT_ROUTE = "/spectre/cut"
+LEASE_HEADER = "Spectre-Lease"
 ADMIN_KEY_VARIABLE = "SPECTRE_ADMIN_API_KEY"
 KEY_REFUSED = (401, 403)
 _ATTACH_TIMEOUT_S = 120.0  # above the sum of the deadlines of that route's steps
 _FAILURES = {400: UsageError, 409: SpectreError}
 
 Reply = TypeVar("Reply")
+
+
+class Lease(msgspec.Struct, frozen=True):
+    """Settings that are changed under a lease go back when it ends."""
+
+    id: Annotated[str, msgspec.Meta(min_length=1, max_length=64)]
+    seconds: Annotated[float, msgspec.Meta(ge=0, le=600)]  # from now; 0 ends it
+    is_new: bool = False
 
 
 class UnreachableError(SpectreError):
@@ -52,8 +63,8 @@ def default_admin_key() -> str | None:
 
 def change_refused(url: str) -> UsageError:
     return UsageError(
-        f"{url} refused the key for a change. Pass its admin key with --admin-api-key, "
-        "or its API key with --api-key if it has no admin key."
+        f"{url} refused the key for a change. Pass its admin key with --admin-api-key. "
+        "A deployment with only an API key has generated one: admin.key in its run folder."
     )
 
 
@@ -65,12 +76,16 @@ class Client:
         timeout_s: float = 10.0,
         admin_api_key: str | None = None,
     ) -> None:
-        """The admin key, by default SPECTRE_ADMIN_API_KEY, is sent only when a change needs it."""
+        """The admin key is sent only when a change needs it.
+
+        By default it is SPECTRE_ADMIN_API_KEY, or the one that this user's deployment generated.
+        """
         import httpx  # here, since it takes a third of the time of `spectre --help`
 
         self.url = url.rstrip("/")
         self.api_key = api_key
         self.admin_api_key = admin_api_key or default_admin_key()
+        self.lease: str | None = None  # the id of a lease, with which its changes then lapse
         # A proxy from the environment must not come between us and our own servers.
         self._http = httpx.Client(headers=auth_headers(api_key), timeout=timeout_s, trust_env=False)
 
@@ -83,15 +98,12 @@ class Client:
     def any_status(self) -> AnySnapshot:
         """A target's status, or a drafter's."""
         try:
-            snapshot = decode_snapshot(bytes(self._call("GET", STATUS_ROUTE, msgspec.Raw)))
+            return decode_snapshot(bytes(self._call("GET", STATUS_ROUTE, msgspec.Raw)))
         except msgspec.DecodeError:
             raise SpectreError(
                 f"{self.url} is not a spectre target or drafter: it has no {STATUS_ROUTE}. "
                 "Give the server's URL, without a path."
             ) from None
-        if isinstance(snapshot, Snapshot):
-            snapshot.totals.sources = snapshot.totals.by_source
-        return snapshot
 
     def tuning(self) -> Tuning:
         return self._call("GET", SETTINGS_ROUTE, Tuning)
@@ -115,6 +127,12 @@ class Client:
         body = msgspec.to_builtins(DrafterAddress(address, drafter_api_key or self.api_key))
         return self._call("POST", DETACH_ROUTE, Detached, body, _ATTACH_TIMEOUT_S)
 
+    def renew_lease(self, lease: Lease) -> None:
+        self._call("POST", LEASE_ROUTE, Lease, msgspec.to_builtins(lease))
+
+    def cut_requests(self) -> int:
+        return self._call("POST", CUT_ROUTE, int)
+
     def close(self) -> None:
         self._http.close()
 
@@ -130,10 +148,15 @@ class Client:
 
         timeout = timeout_s or self._http.timeout
         request = partial(self._http.request, method, self.url + route, json=body, timeout=timeout)
+        headers = {LEASE_HEADER: self.lease} if self.lease else {}
         try:
-            response = request()
-            if response.status_code in KEY_REFUSED and method != "GET" and self.admin_api_key:
-                response = request(headers=auth_headers(self.admin_api_key))
+            response = request(headers=headers)
+            if response.status_code in KEY_REFUSED and method != "GET":
+                from spectre_runtime.admin_key import generated_admin_key
+
+                for key in filter(None, [self.admin_api_key, generated_admin_key(self.url)]):
+                    if response.status_code in KEY_REFUSED:
+                        response = request(headers=headers | auth_headers(key))
         except (httpx.UnsupportedProtocol, httpx.InvalidURL):
             raise UsageError(f"{self.url!r} is not a URL. Write it as http://HOST:PORT.") from None
         except httpx.HTTPError as error:
@@ -146,11 +169,6 @@ class Client:
             raise UsageError(f"{self.url} refused the API key. Pass the right one with --api-key.")
         if response.status_code == 503:
             raise UnreachableError(f"The scheduler at {self.url} is silent. See `spectre logs`.")
-        if response.status_code == 404 and route in (ATTACH_ROUTE, DETACH_ROUTE):
-            raise SpectreError(
-                f"{self.url} cannot change its drafters while it runs. Give a target's URL, "
-                "and upgrade spectre there if it is older than this one."
-            )
         try:
             if failure := _FAILURES.get(response.status_code):
                 raise failure(msgspec.json.decode(response.content, type=_Refusal).error)

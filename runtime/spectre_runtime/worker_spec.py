@@ -19,6 +19,7 @@ WORKER_MODULE = "spectre_runtime.engine.server"
 SPEC_VARIABLE = "SPECTRE_WORKER_SPEC"
 API_KEY_VARIABLE = "SPECTRE_WORKER_API_KEY"
 ADMIN_API_KEY_VARIABLE = "SPECTRE_WORKER_ADMIN_API_KEY"
+GENERATED_ADMIN_KEY_VARIABLE = "SPECTRE_WORKER_GENERATED_ADMIN_KEY"
 LINK_SECRET_VARIABLE = "SPECTRE_WORKER_LINK_SECRET"
 RENDEZVOUS_VARIABLE = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 LISTEN_VARIABLE = "SPECTRE_DRAFT_LISTEN"  # lends a server of SGLang's own launcher as a drafter
@@ -54,6 +55,7 @@ class TargetSpec(PlainSpec, frozen=True, kw_only=True, tag="target"):
     breaker_misses: int = 3  # C_max
     breaker_rounds: int = 32  # H
     costs: Costs | None = None  # from an earlier start; measured afresh when absent
+    lookup_across_clients: bool = False
     allow_insecure_link: bool = False  # for drafters that are attached later
 
 

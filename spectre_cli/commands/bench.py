@@ -9,6 +9,7 @@ import typer
 from spectre_cli.deployment.connect import ApiKeyOption, JsonOption, UrlOption, base_url, connect
 from spectre_cli.options.measure import (
     DatasetOption,
+    ForceOption,
     OutputOption,
     PromptColumnOption,
     finite,
@@ -137,10 +138,12 @@ def bench(
     trace_time_unit: Annotated[
         str | None, _option(_TRACE, "UNIT", "s, ms, us or ns. Default: by its column names.")
     ] = None,
+    force: ForceOption = False,
 ) -> None:
     """Run a workload in several modes, side by side.
 
     Modes are switched on the running deployment, and switched back after.
+    It exits with 1 if an answer differs from plain decoding's by more than a near tie.
     """
     from spectre_cli.options import bench as bench_options
     from spectre_cli.options.workload import WorkloadOptions, read_workload
@@ -222,6 +225,7 @@ def bench(
         native=native,
         prices=bench_options.prices(snapshot, target_price, draft_price),
         tie_tolerance=tie_tolerance,
+        force=force,
     )
     stop_like_ctrl_c()
     deliver_bench(client, plan, output, as_json)

@@ -8,6 +8,7 @@ from spectre_cli.deployment.connect import JsonOption, UnusedKeyOption, UrlOptio
 from spectre_cli.reports.printing import print_json, say, stderr
 from spectre_runtime.deploy.runs import live_runs
 from spectre_runtime.errors import SpectreError
+from spectre_runtime.telemetry.record import read_record
 
 
 def down(
@@ -44,7 +45,12 @@ def down(
                 failures.append(str(error))
     if failures:
         raise SpectreError("\n".join(failures))
+    cut = sum(record.cut_requests for run in runs if (record := read_record(run.folder)))
     if as_json:
-        print_json({"stopped": [run.front.url for run in runs]})
+        print_json(
+            {"stopped": [run.front.url for run in runs]} | ({"cut_requests": cut} if cut else {})
+        )
+    elif cut:
+        say(f"Stopped. It cut {cut} request{'s' * (cut > 1)} that outlasted --drain-timeout.")
     else:
         say("Stopped." if runs else "No deployment runs on this machine.")

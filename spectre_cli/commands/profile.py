@@ -14,6 +14,7 @@ from spectre_cli.deployment.connect import (
 )
 from spectre_cli.options.measure import (
     DatasetOption,
+    ForceOption,
     OutputOption,
     PromptColumnOption,
     number_list,
@@ -62,6 +63,7 @@ def profile(
     api_key: ApiKeyOption = None,
     as_json: JsonOption = False,
     prompt_column: PromptColumnOption = None,
+    force: ForceOption = False,
 ) -> None:
     """Measure T_D, T_T and L; report r* and the best plan for each batch size.
 
@@ -80,6 +82,7 @@ def profile(
         contexts=None if context is None else number_list("--context", context, 0, MAX_CONTEXT),
         rounds=rounds,
         output_tokens=max_tokens,
+        force=force,
     )
     output = writable_output(output, dataset)
     prompts = open_dataset(dataset, Selection(limit=MAX_REQUESTS, prompt_column=prompt_column))

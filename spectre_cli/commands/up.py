@@ -50,6 +50,15 @@ def up(
     port: Annotated[
         Value, flag(SERVING, "PORT", "The target's API.", "--port", default=30000)
     ] = None,
+    draft_host: Annotated[
+        Value,
+        flag(
+            SERVING,
+            "ADDRESS",
+            "Where the drafters' own APIs listen.",
+            default="--host if you name a drafter or its port, or else 127.0.0.1",
+        ),
+    ] = None,
     draft_port: Annotated[
         Value, flag(SERVING, "PORT", "The first drafter's own API.", default="the next free one")
     ] = None,
@@ -162,6 +171,16 @@ def up(
             None,
             "Also draft from text already seen, in every mode but hybrid and off.",
             default="on",
+        ),
+    ] = None,
+    lookup_across_clients: Annotated[
+        Switch,
+        flag(
+            SPECULATION,
+            None,
+            "Requests with no cache_salt draft from each other's answers, and so can test guesses "
+            "at them. Only for clients that all trust each other.",
+            default="off",
         ),
     ] = None,
     dp: Annotated[

@@ -54,13 +54,18 @@ Revision = Annotated[
 DownloadDir = Annotated[
     Value, flag(MODELS, "FOLDER", "Where models from the hub are kept.", default="the hub's cache")
 ]
-Host = Annotated[Value, flag(SERVING, "ADDRESS", "Where the APIs listen.", default="127.0.0.1")]
+Host = Annotated[Value, flag(SERVING, "ADDRESS", "Where the API listens.", default="127.0.0.1")]
 ApiKey = Annotated[
     Value, flag(SERVING, "KEY", "Guards every API. SPECTRE_API_KEY keeps it out of shell history.")
 ]
 AdminApiKey = Annotated[
     Value,
-    flag(SERVING, "KEY", "When set, only this key changes things. Or set SPECTRE_ADMIN_API_KEY."),
+    flag(
+        SERVING,
+        "KEY",
+        "Only this key changes things. Or set SPECTRE_ADMIN_API_KEY.",
+        default="with --api-key, one that only you can read",
+    ),
 ]
 ServedName = Annotated[Value, flag(SERVING, "NAME", "The model's name in the API.")]
 ToolCallParser = Annotated[

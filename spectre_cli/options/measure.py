@@ -28,6 +28,10 @@ OutputOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Write the JSON result here, again after each measurement."),
 ]
+ForceOption = Annotated[
+    bool,
+    typer.Option("--force", help="Measure a server that other clients are using. It slows them."),
+]
 
 Number = TypeVar("Number", int, float)
 

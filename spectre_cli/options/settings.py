@@ -19,7 +19,7 @@ from spectre_cli.options.profile_files import (
 )
 from spectre_cli.options.values import convert
 from spectre_runtime.deploy.passed_on import take_own_flags
-from spectre_runtime.deploy.settings import DrafterSettings, ServerSettings, UpSettings
+from spectre_runtime.deploy.settings import LOOPBACK, DrafterSettings, ServerSettings, UpSettings
 from spectre_runtime.errors import UsageError
 from spectre_runtime.worker_spec import DEFAULT_MAX_GAMMA
 
@@ -59,6 +59,8 @@ def resolve_up(flags: Mapping[str, object], profile: str | None = None) -> Resol
     if profile:
         layers.insert(0, _from_profile(UpSettings, profile))
     if not any("target" in layer for layer in layers):
+        if not any(layer.keys() & {"draft", "draft_port"} for layer in layers):
+            layers.insert(0, {"draft_host": _Given(LOOPBACK, "default", "--draft-host")})
         layers.insert(0, _from_profile(UpSettings, DEFAULT_PROFILE))
     source = "--model-path" if flags.get(SGLANG_MODEL) else "default"
     layers.insert(0, {"draft": _Given("auto", source, "--draft")})

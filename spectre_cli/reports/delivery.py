@@ -61,6 +61,13 @@ def deliver_bench(
     cells = bench.result.cells
     if failed := sum(c.service.failed + (c.native.failed if c.native else 0) for c in cells):
         raise SpectreError(f"{failed} requests failed. The result gives each cell's first error.")
+    # Another server's answers may differ for reasons of its own.
+    compared = [cell.answers for cell in cells if cell.settings and cell.answers]
+    if wrong := sum(not each.excused for answers in compared for each in answers.differences):
+        raise SpectreError(
+            f"Answers that differ from plain decoding's by more than a near tie: {wrong}. "
+            "Serve with `spectre set mode=off` until the cause is found."
+        )
     return bench.result
 
 

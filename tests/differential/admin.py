@@ -4,16 +4,12 @@ import base64
 import json
 import pickle
 import tempfile
-import threading
 from pathlib import Path
 
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from tests.differential.requests import TOOLS, extended_sampling, ids, text
-from tests.differential.servers import NAME, SCRIPT
-
-WEIGHT = "model.layers.0.mlp.down_proj.weight"
-_WRITING_WEIGHTS = threading.Lock()  # a case runs on both servers at once
+from tests.differential.servers import NAME, SCRIPT, WEIGHT
 
 
 def _status_only(_):
@@ -142,13 +138,6 @@ def weights_from_disk(client, random):
     # A repeat of this case must restore a server that its first try left on the changed weights.
     loaded = Path(client.server.http.get("/model_info").json()["model_path"])
     prompt, served, changed = ids(random), loaded.with_name("target"), loaded.with_name("changed")
-    with _WRITING_WEIGHTS:
-        if not changed.exists():
-            changed.mkdir()
-            weights = load_file(served / "model.safetensors")
-            for name in (WEIGHT, "lm_head.weight", "model.norm.weight"):
-                weights[name] = weights[name] * 2
-            save_file(weights, changed / "model.safetensors")
     for folder in (changed, served):
         client.post("/update_weights_from_disk", {"model_path": str(folder)})
         client.post("/get_weights_by_name", {"name": WEIGHT, "truncate_size": 2})

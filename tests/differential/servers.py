@@ -20,6 +20,7 @@ SCRIPT_IDS = dict(zip(SCRIPT, range(SHORT_VOCABULARY, VOCABULARY), strict=True))
 EOS = 2
 CONTEXT = 512
 NAME = "tiny"
+WEIGHT = "model.layers.0.mlp.down_proj.weight"
 FLAGS = (
     "--tool-call-parser qwen --reasoning-parser qwen3 --enable-streaming-session "
     "--enable-return-hidden-states --enable-custom-logit-processor --enable-response-store "
@@ -52,12 +53,22 @@ def _scripted(weights):
     return weights
 
 
+def _write_changed_weights(target):
+    weights = load_file(target / "model.safetensors")
+    for name in (WEIGHT, "lm_head.weight", "model.norm.weight"):
+        weights[name] = weights[name] * 2
+    target.with_name("changed").mkdir()
+    save_file(weights, target.with_name("changed") / "model.safetensors")
+
+
 @contextmanager
 def both_servers(folder, *flags, passed_on=FLAGS):
     """spectre under the overlap scheduler, as on a GPU, and SGLang with its stock layers."""
     target, drafter = scripted_pair(folder)
+    _write_changed_weights(target)
     pair = ["--target", target, "--draft", drafter, "--served-model-name", NAME, "--overlap"]
-    ours = deployment(*pair, *ONE_CORE_EACH, "--target-args", passed_on, *flags, lookup=True)
+    line = [*pair, *ONE_CORE_EACH, "--target-args", passed_on, *flags]
+    ours = deployment(*line, lookup=True, HF_HUB_OFFLINE="1")
     plain = plain_server(
         str(target),
         target_args=passed_on,

@@ -95,8 +95,6 @@ def take(stream, count):
 
 def model_accepted(totals):
     """The drafter's share: lookup's drafts are accepted even when the drafter is dead."""
-    if not totals.sources:  # the first release, which has no other source
-        return totals.accepted
     return totals.sources["model"].accepted
 
 

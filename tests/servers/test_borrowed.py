@@ -5,6 +5,7 @@ import pytest
 from tests.servers.harness import at_once, free_port, plain_server, started_together
 from tests.servers.launcher import SERVE, launched
 from tests.servers.reference import random_prompts
+from tests.servers.tiny_families import family_pair
 
 PROMPTS = random_prompts(4)
 
@@ -49,3 +50,11 @@ def test_a_server_that_cannot_draft_ends_with_the_cause(tiny_drafter, link, flag
         assert server.process.wait(200) == 1
         assert cause in server.log.splitlines()[-1]
         assert "Traceback" not in server.log and "Load weight" not in server.log
+
+
+def test_a_server_with_a_window_pool_is_refused_before_it_loads(models, link):
+    model, _ = family_pair(models / "borrowed", "gpt_oss")
+    with launched(model, SPECTRE_DRAFT_LISTEN=link) as server:
+        assert server.process.wait(200) == 1
+        assert "--disable-hybrid-swa-memory" in server.log.splitlines()[-1]
+        assert "Load weight" not in server.log

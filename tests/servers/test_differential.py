@@ -7,6 +7,7 @@ from tests.differential import admin, refused
 from tests.differential.mix import run_mix
 from tests.differential.requests import TOOLS
 from tests.differential.servers import EOS, SCRIPT_IDS, both_servers
+from tests.servers import odd_requests
 from tests.servers.harness import model_accepted
 from tests.servers.reference import assert_greedy, random_prompts
 from tests.servers.tiny_models import SHORT_VOCABULARY
@@ -179,3 +180,23 @@ def test_new_weights_serve_and_unfit_ones_leave_the_old(ours, folder, role):
     assert [server.tokens(prompt) for prompt in PROMPTS] == before
     with ours.speculating("serial"):
         ours.tokens(PROMPTS[0])
+
+
+@pytest.mark.parametrize("role", ["target", "drafter"])
+def test_odd_values_get_a_refusal_or_the_right_answer(ours, role):
+    server = ours if role == "target" else ours.drafter
+    with ours.speculating("serial"):
+        assert odd_requests.faults(server, odd_requests.odd_calls(server, 250, seed=1)) == []
+        ours.tokens(PROMPTS[0])
+
+
+@pytest.mark.parametrize(("mode", "drafts"), [("serial", 1), ("off", 0)])
+def test_a_reply_counts_the_drafts_that_were_verified(ours, mode, drafts):
+    ours.set(mode=mode, gamma=2)
+    before = ours.status().totals
+    meta = generate(ours, PROMPTS[0], {"max_new_tokens": 40, "ignore_eos": True})["meta_info"]
+    after = ours.status().totals
+    drafted, accepted = meta["spec_num_proposed_drafts"], meta["spec_num_correct_drafts"]
+    assert (drafted, accepted) == (after.drafted - before.drafted, after.accepted - before.accepted)
+    assert 10 * drafts <= accepted <= drafted <= drafts * meta["spec_verify_ct"]
+    assert meta["spec_accept_rate"] == accepted / max(1, drafted)

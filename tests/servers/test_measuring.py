@@ -12,6 +12,7 @@ import pytest
 from spectre_cli.reports.bench import print_bench
 from spectre_cli.reports.profile import print_profile
 from spectre_runtime.control.formulas import critical_rollback_ratio
+from spectre_runtime.errors import SpectreError
 from spectre_runtime.measure.answers import TieJudge, compare_answers
 from spectre_runtime.measure.bench_plan import BenchResult
 from spectre_runtime.measure.endpoint import find_endpoint
@@ -19,8 +20,9 @@ from spectre_runtime.measure.load import Load, Traffic
 from spectre_runtime.measure.profile import ProfileResult
 from spectre_runtime.measure.rows import user_prompt
 from spectre_runtime.measure.stream import Generation
+from spectre_runtime.measure.takeover import leased_settings
 from spectre_runtime.telemetry import store
-from tests.servers.harness import eventually
+from tests.servers.harness import eventually, meanwhile
 
 PROMPT = user_prompt("Name three rivers, and say where each one flows.")
 
@@ -181,3 +183,43 @@ def test_profile_sweeps_predicts_and_saves(spectre, tiny, capsys):
     assert (stored.sweep, stored.costs) == (result.sweep, result.costs)
     print_profile(result)
     assert f"{result.predictions[0].best.tokens_per_s:.2f}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("line", ["bench --num-prompts 1 --max-tokens 4", "profile --batch 1"])
+def test_a_server_with_other_clients_is_not_measured(spectre, tiny, line):
+    with meanwhile(lambda: tiny.tokens("Hi", 50)):
+        before = tiny.status().totals.rounds["plain"]
+        refused = spectre(line)
+        errors = refused.communicate(timeout=100)[1]
+        assert (refused.returncode, "--force" in errors) == (2, True)
+        assert tiny.status().totals.rounds["plain"] == before
+
+
+def test_force_measures_beside_other_clients(spectre, tiny):
+    with meanwhile(lambda: tiny.tokens("Hi", 2)):
+        line = "bench --force --modes serial --num-prompts 2 --max-tokens 30 --ignore-eos"
+        result = result_of(spectre(line), BenchResult)
+    assert "The target served other clients during a run." in result.notes
+
+
+def test_the_changes_of_a_killed_bench_lapse_and_the_operators_stay(spectre, tiny):
+    running = spectre("bench --modes off --num-prompts 99 --max-tokens 500 --ignore-eos")
+    eventually(lambda: tiny.client.tuning().mode == "off", "it has changed the mode")
+    tiny.set(compression_ratio=0.3)
+    with pytest.raises(SpectreError, match="Another `spectre bench`"), leased_settings(tiny.client):
+        pass
+    running.kill()
+    eventually(lambda: tiny.client.tuning().mode == "serial", "its change has lapsed")
+    assert tiny.client.tuning().compression_ratio == 0.3
+    tiny.set(compression_ratio=0.1)
+
+
+def test_bench_fails_when_answers_differ(spectre, tiny):
+    (switch := tiny.command.home / "bias").touch()
+    try:
+        line = "bench --modes off,serial:4 --num-prompts 2 --max-tokens 40 --ignore-eos"
+        result = result_of(spectre(line), BenchResult, exit_code=1)
+    finally:
+        switch.unlink()
+    assert result.complete
+    assert not all(difference.excused for difference in result.cells[1].answers.differences)

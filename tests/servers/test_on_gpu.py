@@ -17,6 +17,8 @@ from spectre_runtime.deploy.units import commas
 from spectre_runtime.measure.answers import TOLERANCES
 from tests.servers import oracle
 from tests.servers.harness import Deployment, at_once, deployment, eventually, plain_server
+from tests.servers.reference import random_prompts
+from tests.servers.tiny_families import WINDOW, family_pair
 from tests.servers.tiny_models import SMOL
 
 GPUS = len(this_node().gpus)
@@ -280,3 +282,24 @@ def test_a_drafter_that_freezes_changes_no_token(rig, pair, mode):
         assert pair.status().totals.missed_replies > missed
     with pair.speculating(mode):
         rig.target.free.check_together(pair)
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("gemma3_text", "--attention-backend flashinfer"),
+        ("qwen3_5_text", "--mamba-ssm-dtype bfloat16"),
+        ("llama4_text", "--context-length 512"),
+    ],
+)
+def test_windows_chunks_and_states_are_verified_as_plain_sglang_decodes(tmp_path, family, flags):
+    """Each start also runs the checks of the window's reach and of a rollback."""
+    sizes = {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    target, drafter = family_pair(tmp_path, family, **sizes)
+    prompts, tolerance = random_prompts(4, 3 * WINDOW, below=1000), TOLERANCES["bfloat16"]
+    plain_flags = f"--enable-custom-logit-processor {flags}"
+    with plain_server(str(target), device="cuda", overlap=False, target_args=plain_flags) as plain:
+        case = Case(prompts, GREEDY, [oracle.ask(plain, p, GREEDY, tolerance) for p in prompts])
+    models = ["--target", target, "--draft", drafter, "--device", "cuda"]
+    with deployment(*models, "--target-args", flags) as pair, pair.speculating("serial", gamma=4):
+        oracle.assert_answers(case.answers(pair), case.expected, 1.0)

@@ -36,6 +36,7 @@ KEY = "key-that-must-not-leak"
 SECRET = "secret-that-must-not-leak"
 IDLE_S = 5
 HANG_TIMEOUT_S = 8
+DRAIN_TIMEOUT_S = 8
 TARGET_CORE = ["--device", "cpu", "--target-cpus", CORES[0]]
 DRAFTER_CORE = ["--device", "cpu", "--draft-cpus", CORES[-1]]
 
@@ -110,6 +111,7 @@ class TestDetachedInAnAwkwardEnvironment:
             "SGLANG_PORT": "tcp://127.0.0.1:80",
         }
         flags = ["--port", port, "--api-key", KEY, "--hang-timeout", HANG_TIMEOUT_S]
+        flags += ["--drain-timeout", DRAIN_TIMEOUT_S]
         start = ["up", *pair, *flags, "--detach", "--json"]
         try:
             started = spectre(environment, *start)
@@ -118,8 +120,10 @@ class TestDetachedInAnAwkwardEnvironment:
             headers = auth_headers(KEY) | {"Connection": "close"}  # or `down` would wait for it
             with (
                 closing(Client(url, KEY)) as client,
+                pytest.MonkeyPatch.context() as patch,
                 httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=120) as http,
             ):
+                patch.setenv("SPECTRE_HOME", str(home))  # where the client finds the admin key
                 yield SimpleNamespace(
                     start=start,
                     started=started,
@@ -185,6 +189,29 @@ class TestDetachedInAnAwkwardEnvironment:
         assert "--api-key" in up.run("status").stderr
         assert "gamma=3" in up.run("set", "gamma=3", "--api-key", KEY).stdout
 
+    def test_a_clients_key_changes_nothing_of_ours(self, up):
+        paths = up.http.get("/openapi.json").json()["paths"]
+        changing = [
+            path for path in paths if path.startswith("/spectre/") and "post" in paths[path]
+        ]
+        assert {"/spectre/settings", "/spectre/attach", "/spectre/detach"} <= {*changing}
+        assert {up.http.post(path, json={}).status_code for path in changing} == {401}
+        assert up.http.post("/flush_cache?timeout=9").is_success  # as in plain SGLang
+
+        key_file = live_folder(up) / "admin.key"
+        assert stat.S_IMODE(key_file.stat().st_mode) == 0o600
+        key = key_file.read_text()
+        assert up.http.post("/spectre/settings", json={}, headers=auth_headers(key)).is_success
+        assert key not in up.http.get("/server_info").text + up.started.stdout + up.started.stderr
+        link = up.client.status().endpoints[0]
+        by_name = ["--api-key", KEY, "--url", f"localhost:{up.port}"]
+        assert "attached already" in up.run("attach", link, *by_name).stdout
+
+    def test_the_drafter_serves_both_kinds_of_metrics(self, up):
+        text = up.http.get(f"{up.client.status().drafters[0].url}/metrics").text
+        assert "\nspectre_up 1" in text
+        assert "\nsglang:" in text
+
     def test_the_key_does_not_leak(self, up):
         recording = up.home / "recording"
         assert up.run("monitor", "--once", "--record", recording, "--api-key", KEY).returncode == 0
@@ -245,7 +272,7 @@ class TestDetachedInAnAwkwardEnvironment:
         record = live_folder(up) / "deployment.json"
         with (
             ThreadPoolExecutor() as pool,
-            up.http.stream("POST", "/v1/completions", json=completion(300, stream=True)) as stream,
+            up.http.stream("POST", "/v1/completions", json=completion(100, stream=True)) as stream,
         ):
             frozen.suspend()  # so that the request is still in flight when the stop begins
             down = pool.submit(up.run, "down")
@@ -282,6 +309,16 @@ class TestDetachedInAnAwkwardEnvironment:
         await_whole(up)
         assert speculates(up)
         assert "detokenizer" in restart_after(psutil.Process.kill, "detok")
+
+    def test_down_reports_the_requests_that_it_cuts(self, up):
+        up.http.post("/slow_down", json={"forward_sleep_time": 0.5})
+        with up.http.stream("POST", "/v1/completions", json=completion(999, stream=True)) as stream:
+            down = up.run("down")
+            *_, last, done = filter(None, stream.iter_lines())
+        assert (down.returncode, "It cut 1 request " in down.stdout) == (0, True)
+        assert json.loads(last.removeprefix("data: "))["error"]["code"] == 503
+        assert done == "data: [DONE]"
+        assert "Cut 1 of the target's requests" in up.run("logs", "supervisor").stdout
 
 
 def drafting_at(link, model):

@@ -19,6 +19,7 @@ PROMPTS = random_prompts(4)
 @pytest.fixture(scope="module")
 def replicas(tiny_target, tiny_drafter):
     pair = ["--target", tiny_target, "--draft", tiny_drafter, "--device", "cpu"]
+    pair += ["--enable-lora", "--max-lora-rank", 4, "--lora-target-modules", "o_proj"]
     with deployment(*pair, "--dp-size", 2, "--draft-cpus", CORES[-1]) as running:
         yield running
 
@@ -45,6 +46,13 @@ def process_of(replicas, title):
     family = psutil.Process(replicas.status().target.pid).children(recursive=True)
     (found,) = [process for process in family if title in " ".join(process.cmdline())]
     return found
+
+
+def test_a_route_that_replicas_lack_says_so(replicas):
+    reply = replicas.http.post("/destroy_weights_update_group", json={})
+    assert (reply.status_code, "replicas" in reply.text) == (400, True), reply.text
+    reply = replicas.http.post("/load_lora_adapter", json={"lora_name": "a", "lora_path": "/a"})
+    assert (reply.status_code, "replicas" in reply.text) == (400, True), reply.text
 
 
 def test_both_replicas_accept_the_drafters_drafts_and_answer_as_the_model_does(replicas):

@@ -55,6 +55,12 @@ FAMILIES = {
     "gpt_oss": _WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_next": _GATED_DELTA | _EXPERTS | {"shared_expert_intermediate_size": 32},
     "qwen3_5_text": _GATED_DELTA,
+    "llama4_text": {
+        "attention_chunk_size": 64,
+        "num_hidden_layers": 4,
+        "num_local_experts": 2,
+        "intermediate_size_mlp": 64,
+    },
 }
 
 

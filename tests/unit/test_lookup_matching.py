@@ -96,12 +96,12 @@ def test_an_answer_serves_its_own_tenant_until_a_flush():
 
 def test_a_prompt_never_serves_another_request():
     source, secret = LookupSource(), text(20)
-    answered(source, 1, secret, text(9, 1))
-    assert answered(source, 2, text(9, 2), secret) == []
+    answered(source, 1, secret, text(9, 1), "a")
+    assert answered(source, 2, text(9, 2), secret, "a") == []
 
 
-def test_without_a_prefix_cache_no_answer_is_kept():
-    source, answer = LookupSource(across_requests=False), text(20)
+def test_requests_of_no_tenant_share_no_answer():
+    source, answer = LookupSource(), text(20)
     answered(source, 1, text(9, 1), answer)
     assert answered(source, 2, text(9, 2), answer) == []
 

@@ -9,7 +9,8 @@ from benchmarks.simulation.hardware import TARGETS, cpu_pair, gpu_pair
 from spectre_runtime.control.costs import PrefillCosts
 from spectre_runtime.control.forecast import Conditions, forecast
 from spectre_runtime.control.formulas import critical_rollback_ratio, prefers_parallel
-from spectre_runtime.control.planner import Planner, drafts_to_verify, least_promise
+from spectre_runtime.control.planner import Planner, least_promise
+from spectre_runtime.control.selection import drafts_to_verify
 from spectre_runtime.control.tuning import Tuning
 
 

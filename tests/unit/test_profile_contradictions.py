@@ -1,6 +1,7 @@
 """`spectre profile` on a machine that is busy at times. The timings are scripted."""
 
 from collections import Counter
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -25,6 +26,8 @@ def sweep(tmp_path, monkeypatch):
         flush_cache=lambda: True,
     )
     monkeypatch.setattr(profile, "find_endpoint", lambda *_: target)
+    monkeypatch.setattr(profile, "require_idle", lambda _: None)
+    monkeypatch.setattr(profile, "leased_settings", nullcontext)
     monkeypatch.setattr(profile, "Traffic", lambda target, prompts, *_: len(prompts))
 
     def run(timings, costs=COSTS):
@@ -34,7 +37,7 @@ def sweep(tmp_path, monkeypatch):
             ms = timings[batch][min(times_measured[batch], len(timings[batch]) - 1)]
             times_measured[batch] += 1
             return SimpleNamespace(
-                measure=lambda gammas, keep: [keep(point(batch, gamma, ms)) for gamma in gammas]
+                measure=lambda gammas, keep, _: [keep(point(batch, gamma, ms)) for gamma in gammas]
             )
 
         monkeypatch.setattr(profile, "HeldBatch", held_batch)

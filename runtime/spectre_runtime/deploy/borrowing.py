@@ -16,6 +16,7 @@ from spectre_runtime.deploy.models.hub import downloads_in
 from spectre_runtime.deploy.models.names import with_revision
 from spectre_runtime.deploy.models.vocabulary import read_vocabulary
 from spectre_runtime.deploy.pair import open_supported
+from spectre_runtime.deploy.placement.footprint import NO_WINDOW_POOL
 from spectre_runtime.deploy.settings import DrafterSettings
 from spectre_runtime.deploy.support import check_sglang_version
 from spectre_runtime.errors import UsageError
@@ -66,6 +67,7 @@ class ServedModel(NamedTuple):
     device: Literal["cpu", "cuda"]
     url: str
     port: int
+    allows_window_pool: bool
 
 
 def read_link() -> BorrowedLink:
@@ -95,6 +97,11 @@ def borrowed_spec(settings: DrafterSettings, served: ServedModel) -> DrafterSpec
     with downloads_in(served.download_dir):
         revision = None if os.path.isdir(served.path) else served.revision
         model = open_supported(with_revision(served.path, revision, "--revision"))
+    if model.architecture.has_window_pool and served.allows_window_pool:
+        raise UsageError(
+            f"{model.name} keeps its sliding windows in a pool that cannot roll drafts back. "
+            f"Start it with {NO_WINDOW_POOL}, or unset {LISTEN_VARIABLE}."
+        )
     if served.tokenizer_path != served.path:
         if not os.path.isdir(served.tokenizer_path):
             raise cannot_draft("a --tokenizer-path that is no folder")

@@ -19,12 +19,12 @@ from spectre_runtime.deploy.models.files import open_model
 from spectre_runtime.deploy.pair import place_pair, read_pair
 from spectre_runtime.deploy.placement.cpu import memory_warning
 from spectre_runtime.deploy.placement.node import Node
-from spectre_runtime.deploy.runs import runs_folder
 from spectre_runtime.deploy.settings import UpSettings
 from spectre_runtime.deploy.supervision.diagnosis import diagnose
 from spectre_runtime.deploy.support import check_arguments, check_sglang_version
 from spectre_runtime.deploy.units import GIB, gib
 from spectre_runtime.errors import SpectreError
+from spectre_runtime.telemetry.record import runs_folder
 from spectre_runtime.worker_spec import SGLANG_VERSION
 
 ENGINE_CHECK = "spectre_runtime.engine.check"

@@ -16,6 +16,7 @@ from spectre_runtime.deploy.units import commas
 from spectre_runtime.worker_spec import (
     ADMIN_API_KEY_VARIABLE,
     API_KEY_VARIABLE,
+    GENERATED_ADMIN_KEY_VARIABLE,
     LINK_SECRET_VARIABLE,
     RENDEZVOUS_VARIABLE,
     SPEC_VARIABLE,
@@ -26,7 +27,7 @@ from spectre_runtime.worker_spec import (
 )
 
 _NOT_INHERITED = (
-    *(API_KEY_VARIABLE, ADMIN_API_KEY_VARIABLE, LINK_SECRET_VARIABLE),
+    *(API_KEY_VARIABLE, ADMIN_API_KEY_VARIABLE, GENERATED_ADMIN_KEY_VARIABLE, LINK_SECRET_VARIABLE),
     *("SPECTRE_API_KEY", ADMIN_KEY_VARIABLE, SECRET_VARIABLE),
 )
 _CPU_TUNING = {
@@ -41,6 +42,7 @@ class Secrets(Struct, frozen=True):
     api_key: str | None = None
     link: str | None = None
     admin_api_key: str | None = None
+    generated_admin_key: str | None = None  # for spectre's routes, if there is only an API key
 
     def __repr__(self) -> str:
         return "Secrets(...)"
@@ -62,6 +64,7 @@ class WorkerCommand(Struct, frozen=True, kw_only=True):
         hidden = {
             API_KEY_VARIABLE: secrets.api_key,
             ADMIN_API_KEY_VARIABLE: secrets.admin_api_key,
+            GENERATED_ADMIN_KEY_VARIABLE: secrets.generated_admin_key,
             LINK_SECRET_VARIABLE: secrets.link,
         }
         return inherited | self.variables | {k: v for k, v in hidden.items() if v}
@@ -99,7 +102,7 @@ def worker_command(
             argv += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
     if not (place.device == "cuda" if settings.overlap is None else settings.overlap):
         argv.append("--disable-overlap-schedule")
-    if front and settings.enable_metrics:
+    if settings.enable_metrics:
         argv.append("--enable-metrics")
     argv += place.arguments
     if place.tp > 1 and not all(gpu.index_is_ordinal for gpu in place.gpus):

@@ -13,8 +13,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from spectre_runtime.deploy.runs import runs_folder
 from spectre_runtime.errors import SpectreError
+from spectre_runtime.telemetry.record import runs_folder
 
 USUAL_HOME = Path("/usr/local/cuda")
 OLDEST_RELEASE = (12, 8)  # the first that knows every GPU generation that SGLang builds for

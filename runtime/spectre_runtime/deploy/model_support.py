@@ -8,6 +8,7 @@ from spectre_runtime.errors import UsageError
 # SGLang's classes for these take any pass of several tokens for a prefill, or place an image's
 # tokens as they generate them.
 _CANNOT_VERIFY = ("LlavaLlama", "LlavaQwen", "LlavaMistral", "LlavaVid", "YiVL", "GlmImage")
+VERIFY_KERNEL = "--linear-attn-verify-backend"
 _REPLAY_FLAGS = ("--enable-linear-replayssm", "--enable-linear-replayssm-spec")
 
 
@@ -29,6 +30,11 @@ def check_servable(model: Model, device: str, flags: SglangFlags, as_target: boo
         raise UsageError(
             f"spectre cannot roll back ReplaySSM's buffers. Remove {_REPLAY_FLAGS[0]} or "
             f"{_REPLAY_FLAGS[1]} from the flags of {model.name}."
+        )
+    if as_target and model.architecture.state and flags.text(VERIFY_KERNEL) not in (None, "triton"):
+        raise UsageError(
+            f"Only Triton's kernel verifies rounds of every width for {model.name}. "
+            f"Remove {VERIFY_KERNEL}."
         )
     if device == "cpu" and (feature := _needs_a_gpu(model, flags)):
         raise UsageError(

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from secrets import token_urlsafe
+
+from msgspec.structs import replace
 
 from spectre_runtime.deploy.command import Secrets, WorkerCommand, worker_command
 from spectre_runtime.deploy.idle_settings import idle_settings
@@ -26,16 +29,22 @@ from spectre_runtime.deploy.passed_on import take_own_flags
 from spectre_runtime.deploy.placement.demand import Demand, Placement, choose_device
 from spectre_runtime.deploy.placement.footprint import footprint
 from spectre_runtime.deploy.placement.node import Node, this_node
+from spectre_runtime.deploy.placement.server_options import DECODE_GRAPHS
 from spectre_runtime.deploy.plan import DeploymentPlan, Launch, WorkerPlan
 from spectre_runtime.deploy.ports import http_url, next_free_port, promised_ports, require_port
 from spectre_runtime.deploy.runs import new_run_folder, short_name
-from spectre_runtime.deploy.settings import DrafterSettings, ServerSettings, UpSettings
+from spectre_runtime.deploy.settings import LOOPBACK, DrafterSettings, ServerSettings, UpSettings
 from spectre_runtime.deploy.sglang_flags import SglangFlags
 from spectre_runtime.deploy.support import check_arguments, check_sglang_version
 from spectre_runtime.deploy.toolchain import Toolchain
 from spectre_runtime.errors import UsageError
 from spectre_runtime.telemetry.store import load_costs
 from spectre_runtime.worker_spec import DEFAULT_MAX_GAMMA, DrafterSpec, PlainSpec, TargetSpec
+
+_NO_GRAPHS = (
+    "The target runs without CUDA graphs, which is slower than plain SGLang at small batches. "
+    "FlashAttention's graphs would verify it without its attention chunks."
+)
 
 
 def plan_up(settings: UpSettings, node: Node | None = None, inspect: bool | None = None) -> Launch:
@@ -45,16 +54,19 @@ def plan_up(settings: UpSettings, node: Node | None = None, inspect: bool | None
     tuning = settings.tuning()
     check_arguments(settings.target_args, "target")
     check_arguments(settings.draft_args, "drafter")
-    secrets = Secrets(
-        settings.api_key, read_secret(settings.link_secret_file), settings.admin_api_key
-    )
+    secrets = _secrets(settings)
+    chooses_drafter = any(map(is_auto, settings.draft))
+    is_exposed = settings.draft_port or not chooses_drafter
+    draft_host = settings.draft_host or (settings.host if is_exposed else LOOPBACK)
     remote = _remote_drafters(settings, secrets)
-    target_port, *draft_ports = (_assumed_ports if node and node.assumed else _ports)(settings)
+    is_assumed = node and node.assumed
+    target_port, *draft_ports = (
+        _assumed_ports(settings) if is_assumed else _ports(settings, draft_host)
+    )
     node = node or this_node()
     # A missing GPU or build tool is reported before the hub is asked anything.
     toolchain = _required_toolchain(node, pair_device(node, settings))
 
-    chooses_drafter = any(map(is_auto, settings.draft))
     with downloads_in(settings.download_dir):
         settings, no_drafter = choose_models(settings, node)
         models, fingerprint = read_pair(settings)
@@ -63,12 +75,12 @@ def plan_up(settings: UpSettings, node: Node | None = None, inspect: bool | None
 
     run_dir = new_run_folder()
     short_dir = short_name(run_dir)
-    local = []
+    local, of_drafters = [], replace(settings, host=draft_host)
     for number, (model, place) in enumerate(zip(drafters, places[1:], strict=True)):
         name = f"drafter-{number + 1}" if number else "drafter"
         supervised = (name, f"ipc://{short_dir}/{name}.sock", draft_ports[number])
         local.append(
-            _drafter(settings, model, place, short_dir, fingerprint, *supervised, toolchain)
+            _drafter(of_drafters, model, place, short_dir, fingerprint, *supervised, toolchain)
         )
 
     key = setup_key(node, settings, models, places)
@@ -87,6 +99,7 @@ def plan_up(settings: UpSettings, node: Node | None = None, inspect: bool | None
         breaker_misses=settings.breaker_misses,
         breaker_rounds=settings.breaker_rounds,
         costs=None if settings.remeasure else load_costs(key),
+        lookup_across_clients=settings.lookup_across_clients,
         allow_insecure_link=settings.allow_insecure_link,
     )
     front = WorkerPlan(
@@ -134,9 +147,7 @@ def plan_drafter(
     check_sglang_version()
     settings, _ = take_own_flags(settings)
     check_arguments(settings.draft_args, "drafter")
-    secrets = Secrets(
-        settings.api_key, read_secret(settings.link_secret_file), settings.admin_api_key
-    )
+    secrets = _secrets(settings)
     protected = bool(secrets.link) or settings.allow_insecure_link
     listen = link_address(settings.listen, "--listen", protected=protected)
     taken = promised_ports()
@@ -205,6 +216,12 @@ def plain_command(settings: UpSettings, run_dir: Path) -> WorkerCommand:
         extra=settings.target_args,
         toolchain=toolchain,
     )
+
+
+def _secrets(settings: ServerSettings) -> Secrets:
+    api_key, admin_key = settings.api_key, settings.admin_api_key
+    generated = token_urlsafe() if api_key and not admin_key else None
+    return Secrets(api_key, read_secret(settings.link_secret_file), admin_key, generated)
 
 
 def _checked(launch: Launch, settings: ServerSettings, inspect: bool | None) -> Launch:
@@ -280,6 +297,7 @@ def _warnings(
         *(f"{why}." for why in node.unusable),
         *(toolchain.warnings() if toolchain else ()),
         *(place.caution for place in places if place.caution),
+        *(_NO_GRAPHS for place in places if DECODE_GRAPHS in place.arguments),
         *idle_settings(settings, places[0].device),
     )
 
@@ -309,13 +327,11 @@ def _assumed_ports(settings: UpSettings) -> list[int]:
     return [settings.port, *ports[: len(settings.draft)]]
 
 
-def _ports(settings: UpSettings) -> list[int]:
+def _ports(settings: UpSettings, draft_host: str) -> list[int]:
     taken = promised_ports()
     ports = [require_port(settings.host, settings.port, taken, "--port")]
     if settings.draft and settings.draft_port:
-        ports += [
-            require_port(settings.host, settings.draft_port, {*taken, *ports}, "--draft-port")
-        ]
+        ports += [require_port(draft_host, settings.draft_port, {*taken, *ports}, "--draft-port")]
     while len(ports) <= len(settings.draft):
-        ports += [next_free_port(settings.host, ports[-1] + 1, {*taken, *ports})]
+        ports += [next_free_port(draft_host, ports[-1] + 1, {*taken, *ports})]
     return ports

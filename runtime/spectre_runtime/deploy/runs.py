@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
-import platformdirs
 import psutil
 
 from spectre_runtime.control.tuning import Tuning
@@ -24,6 +24,7 @@ from spectre_runtime.telemetry.record import (
     held_record,
     open_files,
     read_record,
+    runs_folder,
 )
 from spectre_runtime.telemetry.snapshot import Drafter, Snapshot, Speculation, Target
 
@@ -86,12 +87,6 @@ def _pid(worker: WorkerRecord) -> int | None:
     return worker.process.pid if worker.process else None
 
 
-def runs_folder() -> Path:
-    home = os.environ.get("SPECTRE_HOME")
-    root = Path(os.path.expanduser(home)) if home else platformdirs.user_state_path("spectre")
-    return root.absolute() / "runs"
-
-
 def new_run_folder() -> Path:
     """Name a folder without making it. Names sort by age."""
     return runs_folder() / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(2).hex()}"
@@ -129,8 +124,10 @@ def make_link(name: Path, folder: Path) -> None:
 def claim_run_folder(folder: Path) -> BinaryIO:
     """Make the folder, private to this user. The run is live while the result stays open."""
     ended = [run for run in all_runs() if run.supervisor() is None]
+    first_failure = _first_of_last_failures(ended)
     for run in ended[:-KEPT_ENDED_RUNS]:
-        shutil.rmtree(run.folder, ignore_errors=True)
+        if run is not first_failure:
+            shutil.rmtree(run.folder, ignore_errors=True)
     try:
         folder.mkdir(mode=0o700, parents=True)
         return (folder / CLAIM_FILE).open("wb")
@@ -138,6 +135,13 @@ def claim_run_folder(folder: Path) -> BinaryIO:
         raise SpectreError(
             f"Cannot create {folder}: {error.strerror}. Set SPECTRE_HOME to a writable folder."
         ) from None
+
+
+def _first_of_last_failures(ended: list[Run]) -> Run | None:
+    """In a crash loop the later runs often fail only because of the first."""
+    streaks = groupby(ended, lambda run: run.record.failed or run.record.phase != "stopping")
+    firsts = [next(runs) for failed, runs in streaks if failed]
+    return firsts[-1] if firsts else None
 
 
 def all_runs() -> list[Run]:

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from spectre_runtime.control.tuning import GAMMA_LIMIT, MIN_GAMMA, Compression, Mode, Tuning
 from spectre_runtime.worker_spec import DEFAULT_MAX_GAMMA, CpuKernel
 
+LOOPBACK = "127.0.0.1"
 MAX_DRAFTERS = 16
 MAX_REPLICAS = 64  # a drafter serves so many targets
 DEFAULT_GAMMA = Tuning().gamma
@@ -53,7 +54,7 @@ Device = Literal["auto", "cuda", "cpu"]
 class ServerSettings(Struct, frozen=True, kw_only=True):
     """What `up` and `drafter` have in common."""
 
-    host: Text = "127.0.0.1"
+    host: Text = LOOPBACK
     port: Port = 30000
     api_key: Key | None = None
     admin_api_key: Key | None = None
@@ -88,6 +89,7 @@ class UpSettings(ServerSettings, frozen=True, kw_only=True):
     draft_endpoint: Texts = ()
     no_draft: bool = False
     draft_revision: Text | None = None
+    draft_host: Text | None = None
     draft_port: Port | None = None
     mode: Mode = "auto"
     gamma: Width | None = None  # None: DEFAULT_GAMMA, or max_gamma if that is less
@@ -96,6 +98,7 @@ class UpSettings(ServerSettings, frozen=True, kw_only=True):
     compression_ratio: Share = 0.1
     branches: bool = True
     lookup: bool = True
+    lookup_across_clients: bool = False
     breaker_misses: Count = 3
     breaker_rounds: Count = 32
     tp: Count | None = None

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager, suppress
 import psutil
 
 from spectre_runtime.deploy.ports import http_url
-from spectre_runtime.deploy.runs import CLAIM_FILE, Run, own_processes, runs_folder, runs_in_memory
+from spectre_runtime.deploy.runs import CLAIM_FILE, Run, own_processes, runs_in_memory
 from spectre_runtime.deploy.settings import DrafterSettings, UpSettings
 from spectre_runtime.telemetry.record import (
     DeploymentRecord,
@@ -19,6 +19,7 @@ from spectre_runtime.telemetry.record import (
     WorkerRecord,
     held_record,
     open_files,
+    runs_folder,
 )
 
 ANNOUNCE_TIMEOUT_S = 20  # for Python to start and read the settings, on a busy machine

@@ -13,14 +13,14 @@ from fastapi.concurrency import run_in_threadpool
 from spectre_runtime.client import ATTACH_ROUTE, DETACH_ROUTE
 from spectre_runtime.deploy.attachment import RunningTarget, attach, detach
 from spectre_runtime.deploy.supervision.readiness import WARM_UP_PROMPTS, WARM_UP_TOKENS
+from spectre_runtime.engine.admin import admin_route, error_reply, json_reply, read_body
 from spectre_runtime.engine.sglang_api.generation import greedy_tokens, tokenizer_manager
-from spectre_runtime.engine.sglang_api.http_app import admin_route, app
+from spectre_runtime.engine.sglang_api.http_app import app
 from spectre_runtime.errors import SpectreError, UsageError
 from spectre_runtime.rounds.trial import Sample
 from spectre_runtime.telemetry.attachment import DrafterAddress
 from spectre_runtime.worker_spec import LINK_SECRET_VARIABLE, TargetSpec
 
-MAX_BODY_BYTES = 4096
 SAMPLES_TIMEOUT_S = 20.0
 QUEUE_TIMEOUT_S = 20.0  # for the change before it
 
@@ -43,11 +43,11 @@ def add_attach_routes(spec: TargetSpec, ask: Callable[[str, bytes], bytes | None
             given = await _read(request)
             await _acquire(one_at_a_time)
             try:
-                return _json(await run_in_threadpool(action, target, given), 200)
+                return json_reply(await run_in_threadpool(action, target, given))
             finally:
                 one_at_a_time.release()
         except SpectreError as error:
-            return _json({"error": str(error)}, 400 if isinstance(error, UsageError) else 409)
+            return error_reply(error)
 
     @app.post(ATTACH_ROUTE)
     @admin_route
@@ -68,13 +68,8 @@ async def _acquire(lock: asyncio.Lock) -> None:
 
 
 async def _read(request: Request) -> DrafterAddress:
-    body = b""
-    async for part in request.stream():
-        body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise UsageError(f"The request may take {MAX_BODY_BYTES} bytes. Send only the address.")
     try:
-        return msgspec.json.decode(body, type=DrafterAddress)
+        return msgspec.json.decode(await read_body(request), type=DrafterAddress)
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise UsageError(
             'Send one JSON object, such as {"address": "tcp://10.0.0.7:30100"}, '
@@ -95,7 +90,3 @@ async def _samples() -> list[Sample]:
         return Sample(prompt, answer)
 
     return list(await asyncio.gather(*map(sample, WARM_UP_PROMPTS)))
-
-
-def _json(value: object, status: int) -> Response:
-    return Response(msgspec.json.encode(value), status, media_type="application/json")

@@ -82,6 +82,7 @@ def _plan(original: Callable[..., None], server_args: ServerArgs) -> None:
             device="cpu" if flags.device == "cpu" else "cuda",
             url=server_args.url(),
             port=flags.port,
+            allows_window_pool=not flags.disable_hybrid_swa_memory,
         )
         settings, secret = read_link()
         spec = borrowed_spec(settings, served)

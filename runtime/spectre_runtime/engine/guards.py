@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from fastapi import HTTPException
 
-from spectre_runtime.engine.request_checks import check_request
 from spectre_runtime.engine.sglang_api.batch_types import SamplingBatchInfo
 from spectre_runtime.engine.sglang_api.responses import (
     GPU_MEMORY_TAGS,
@@ -16,7 +15,6 @@ from spectre_runtime.engine.sglang_api.responses import (
     ProfileReply,
     TensorUpdateReply,
 )
-from spectre_runtime.engine.sglang_api.runner_types import WeightLoader
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 from spectre_runtime.engine.sglang_api.server_types import MemoryRequest, TokenizerManager
 from spectre_runtime.worker_spec import DrafterSpec, current_spec
@@ -64,28 +62,6 @@ async def _record_experts(
     await original(manager)
 
 
-def _survive_unfit_weights(
-    original: Callable[..., tuple[bool, str]],
-    updater: WeightLoader,
-    path: str,
-    *args: Any,
-    **kwargs: Any,
-) -> tuple[bool, str]:
-    """SGLang rolls a failed update back by loading the new path again, which fails too."""
-    served = updater.model_config.model_path
-    try:
-        success, message = original(updater, path, *args, **kwargs)
-    except Exception as error:
-        cause = str(error) or type(error).__name__
-        restored, message = original(updater, served, "auto")
-        if not restored:
-            raise RuntimeError(message) from error
-        return False, f"{path} does not fit this model ({cause}). Serving {served} again."
-    if not success:
-        updater.model_config.model_path = served
-    return success, message
-
-
 def _reply_with_failure(
     reply: Callable[..., object], original: Callable[..., Any], *args: Any
 ) -> Any:
@@ -115,13 +91,11 @@ def _leave_one_token(
 
 HOOKS: Hooks = {
     Seam.APPLY_LOGITS_BIAS: _leave_one_token,
-    Seam.VALIDATE_REQUEST: check_request,
     Seam.RELEASE_MEMORY: _release_memory,
     Seam.RESUME_MEMORY: _resume_memory,
     Seam.START_EXPERT_RECORD: _record_experts,
     Seam.STOP_EXPERT_RECORD: _record_experts,
     Seam.DUMP_EXPERT_RECORD: _record_experts,
-    Seam.LOAD_WEIGHTS_FROM_DISK: _survive_unfit_weights,
     Seam.LORA_FROM_TENSORS: partial(_reply_with_failure, _adapter_reply),
     Seam.PROFILE: partial(_reply_with_failure, ProfileReply),
     Seam.UPDATE_WEIGHTS_FROM_TENSOR: partial(_reply_with_failure, TensorUpdateReply),

@@ -1,6 +1,17 @@
 """Which hooks each kind of worker installs."""
 
-from spectre_runtime.engine import borrowed, graphs, guards, liveness, redaction
+from spectre_runtime.engine import (
+    admin,
+    borrowed,
+    graphs,
+    guards,
+    input_embeds,
+    liveness,
+    logit_processors,
+    redaction,
+    request_checks,
+    weight_updates,
+)
 from spectre_runtime.engine.cpu import adapters as cpu_adapters
 from spectre_runtime.engine.cpu import hooks as cpu
 from spectre_runtime.engine.drafter import hooks as drafter
@@ -8,7 +19,7 @@ from spectre_runtime.engine.drafter import window_heads
 from spectre_runtime.engine.fatal import REINSTALL, fatal
 from spectre_runtime.engine.sglang_api.hook_registry import apply_hooks, register_hooks, unapplied
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
-from spectre_runtime.engine.target import adapters, media, replicas
+from spectre_runtime.engine.target import adapter_fit, adapters, media, replicas, reply_counts
 from spectre_runtime.engine.target import hooks as target
 from spectre_runtime.worker_spec import DrafterSpec, TargetSpec, WorkerSpec
 
@@ -21,11 +32,16 @@ def install(spec: WorkerSpec) -> None:
         hooks |= cpu.HOOKS | cpu_adapters.HOOKS
     if spec.replicas > 1:
         hooks |= replicas.HOOKS
+    if isinstance(spec, TargetSpec | DrafterSpec):
+        hooks |= graphs.HOOKS | guards.HOOKS | admin.HOOKS | request_checks.HOOKS
+        hooks |= input_embeds.HOOKS | logit_processors.HOOKS | weight_updates.HOOKS
     if isinstance(spec, TargetSpec):
         target.register()
-        hooks |= graphs.HOOKS | guards.HOOKS | target.HOOKS | adapters.HOOKS | media.HOOKS
+        hooks |= (
+            target.HOOKS | adapters.HOOKS | adapter_fit.HOOKS | media.HOOKS | reply_counts.HOOKS
+        )
     if isinstance(spec, DrafterSpec):
-        hooks |= graphs.HOOKS | guards.HOOKS | drafter.HOOKS | window_heads.HOOKS
+        hooks |= drafter.HOOKS | window_heads.HOOKS
     _apply(hooks)
 
 

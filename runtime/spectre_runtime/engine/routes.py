@@ -1,18 +1,21 @@
 """Status, settings and metrics on a worker's own HTTP server, under its keys."""
 
+import asyncio
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from fastapi import Request, Response
-from fastapi.concurrency import run_in_threadpool
+from fastapi import Response
 
-from spectre_runtime.client import COSTS_ROUTE, SETTINGS_ROUTE, STATUS_ROUTE
+from spectre_runtime.client import COSTS_ROUTE, CUT_ROUTE, STATUS_ROUTE
 from spectre_runtime.consoles import Consoles
+from spectre_runtime.engine.admin import admin_route
 from spectre_runtime.engine.attach_routes import add_attach_routes
+from spectre_runtime.engine.settings_routes import add_settings_routes, silent_reply
 from spectre_runtime.engine.sglang_api.config import get_observability
-from spectre_runtime.engine.sglang_api.http_app import admin_route, app
+from spectre_runtime.engine.sglang_api.generation import fail_all_requests
+from spectre_runtime.engine.sglang_api.http_app import app
 from spectre_runtime.telemetry.devices import DeviceSampler
 from spectre_runtime.telemetry.drafter_report import completed, read_report
 from spectre_runtime.telemetry.drafter_snapshot import AnySnapshot, DrafterSnapshot
@@ -21,7 +24,7 @@ from spectre_runtime.telemetry.snapshot import RECENT_EVENTS, Snapshot
 from spectre_runtime.transport.status_socket import read_status
 from spectre_runtime.worker_spec import TargetSpec
 
-MAX_SETTINGS_BYTES = 4096
+_LAST_EVENTS_S = 0.5  # for the streams that are cut to send their error
 
 
 def add_routes(spec: TargetSpec) -> None:
@@ -36,26 +39,11 @@ def add_routes(spec: TargetSpec) -> None:
 
     _add_status_routes(snapshot)
     add_attach_routes(spec, consoles.ask)
+    add_settings_routes(consoles.ask)
 
     @app.get(COSTS_ROUTE)
     def costs() -> Response:
         return _json(consoles.ask("costs"))
-
-    @app.get(SETTINGS_ROUTE)
-    def settings() -> Response:
-        return _json(consoles.ask("settings"))
-
-    @app.post(SETTINGS_ROUTE)
-    @admin_route
-    async def change_settings(request: Request) -> Response:
-        body = b""
-        async for part in request.stream():
-            body += part
-            if len(body) > MAX_SETTINGS_BYTES:
-                error = f"Settings may take {MAX_SETTINGS_BYTES} bytes. Send only what changes."
-                return _json(msgspec.json.encode({"error": error}), 400)
-        reply = await run_in_threadpool(consoles.ask, "set", body)
-        return _json(reply, 400 if reply and "error" in msgspec.json.decode(reply) else 200)
 
 
 def add_drafter_routes(status_socket: str) -> None:
@@ -66,6 +54,16 @@ def add_drafter_routes(status_socket: str) -> None:
         return completed(report, sampler) if report else None
 
     _add_status_routes(snapshot)
+
+
+def add_cut_route() -> None:
+    @app.post(CUT_ROUTE)
+    @admin_route
+    async def cut_requests() -> int:
+        """For the supervisor, which is about to kill this server."""
+        count = fail_all_requests("The server stopped before this request finished. Send it again.")
+        await asyncio.sleep(_LAST_EVENTS_S if count else 0)
+        return count
 
 
 def _add_status_routes(snapshot: Callable[[], AnySnapshot | None]) -> None:
@@ -89,10 +87,8 @@ def _add_status_routes(snapshot: Callable[[], AnySnapshot | None]) -> None:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
 
-def _json(body: bytes | None, status: int = 200) -> Response:
-    if body is None:
-        body, status = b'{"error": "The scheduler does not answer."}', 503
-    return Response(body, status, media_type="application/json")
+def _json(body: bytes | None) -> Response:
+    return silent_reply() if body is None else Response(body, media_type="application/json")
 
 
 def _add_supervisors_view(snapshot: Snapshot, record: DeploymentRecord) -> None:

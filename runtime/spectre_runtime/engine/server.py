@@ -49,10 +49,14 @@ def main() -> None:
     if admin_api_key := os.environ.pop(ADMIN_API_KEY_VARIABLE, None):
         server_args.admin_api_key = admin_api_key
     _choose_parsers(server_args)
-    if isinstance(spec, TargetSpec):
-        from spectre_runtime.engine.routes import add_routes
+    if isinstance(spec, TargetSpec | DrafterSpec):
+        from spectre_runtime.engine import request_checks, routes
+        from spectre_runtime.engine.sglang_api.http_app import app
 
-        add_routes(spec)
+        request_checks.answer_bad_input_with_400(app)
+        routes.add_cut_route()
+        if isinstance(spec, TargetSpec):
+            routes.add_routes(spec)
     import_http_server()
     gc.freeze()
     gc.enable()

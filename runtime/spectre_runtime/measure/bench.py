@@ -18,7 +18,7 @@ from spectre_runtime.measure.rows import Prompt
 from spectre_runtime.measure.schedule import Contender, schedule
 from spectre_runtime.measure.service import summarize
 from spectre_runtime.measure.stream import every_turn
-from spectre_runtime.measure.variants import apply_tuning, settings_restored
+from spectre_runtime.measure.takeover import in_use_error, leased_settings, require_idle
 from spectre_runtime.telemetry.snapshot import Totals
 
 SETTLE_S = 3.0
@@ -36,7 +36,6 @@ class Bench:
         self._off = next((k for k, tuning in self._tunings.items() if tuning.mode == "off"), None)
         self._target = find_endpoint(client.url, client.api_key)
         self._judge = TieJudge(self._target, plan.tie_tolerance)
-        self._has_lookup = snapshot.speculation.lookup is not None
         self._runs: list[Run] = []
         self.result = BenchResult.about(
             snapshot,
@@ -67,7 +66,9 @@ class Bench:
             self._note("A drafter was out when the benchmark began.")
 
     def run(self, on_result: Callable[[BenchResult], None] = lambda result: None) -> BenchResult:
-        with settings_restored(self._client):
+        if not self._plan.force:
+            require_idle(self._client)
+        with leased_settings(self._client):
             warm_up(self._target)
             runs = schedule(self._plan, self._native_rates())
             for number, (contender, key, turn) in enumerate(runs, 1):
@@ -114,12 +115,12 @@ class Bench:
             return run
 
         tuning, users = self._tunings[key.variant], self._plan.native
-        apply_tuning(self._client, tuning)
+        self._client.set(msgspec.structs.asdict(tuning))
         # Flushing makes lookup forget earlier answers, and waits for requests that were cut off.
         for server in [self._target, *(users.drafters if users else [])]:
             if not server.flush_cache():
                 self._note(f"{server.url} was busy before a run, and its cache was not flushed.")
-        if tuning.uses_lookup and self._has_lookup:
+        if tuning.uses_lookup:
             self._note_repeated_text(turn, key.load.trace_speed)
         native = users.traffic(key.native_qps, turn.seed) if users else []
         before = self._client.status().totals
@@ -127,7 +128,10 @@ class Bench:
         replies = list(every_turn(traffic.replies))
         received = sum(reply.tokens for reply in replies)
         after = self._totals_reaching(before.tokens + received)
+        self._client.set({})  # fails if the lease lapsed, and the run was in another mode
         if after.requests - before.requests > len(replies):
+            if not self._plan.force:
+                raise in_use_error(self._client.url)
             self._note("The target served other clients during a run.")
         if tuning.mode not in ("off", "auto") and after.accepted == before.accepted:
             self._note(f"{key.variant}: no draft was accepted in a run. See `spectre status`.")
@@ -142,7 +146,7 @@ class Bench:
         elif len(turn.requests) > len(self._plan.dataset.prompts):
             self._note(
                 "Prompts repeat within a run. Each request has a cache salt of its own, so lookup "
-                "cannot copy an earlier answer here, though it can for real clients."
+                "cannot copy an earlier answer here, though it can for clients that share one."
             )
 
     def _send(self, endpoint: Endpoint, key: CellKey, turn: Turn, native: list[Traffic]) -> Traffic:

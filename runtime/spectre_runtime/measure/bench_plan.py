@@ -37,6 +37,7 @@ class BenchPlan:
     baselines: Sequence[Baseline] = ()
     native: NativeUsers | None = None
     prices: Prices | None = None
+    force: bool = False  # measure a server that other clients are using
     tie_tolerance: float | None = None  # None follows the target's dtype
     trace: Trace | None = None  # for loads with a `trace_speed`; the dataset then supplies the text
 

@@ -34,7 +34,12 @@ class HeldBatch:
         self._client, self._traffic, self._context, self._rounds = client, traffic, context, rounds
         self._batch = traffic.load.concurrency
 
-    def measure(self, gammas: Sequence[int | None], on_point: Callable[[SweepPoint], None]) -> None:
+    def measure(
+        self,
+        gammas: Sequence[int | None],
+        on_point: Callable[[SweepPoint], None],
+        on_other_clients: Callable[[], None],
+    ) -> None:
         self._client.set(self._settings(gammas[0]))
         idle = self._client.status()
 
@@ -45,6 +50,8 @@ class HeldBatch:
                 before = await self._settled(needs_drafts=gamma not in (1, None))
                 # A hit rate needs more rounds than a time does.
                 after = await self._after_rounds(before, self._rounds * (1 if gamma else 2))
+                if (round_figures([(before.totals, after.totals)]).mean_batch or 0) > self._batch:
+                    on_other_clients()
                 on_point(self._point(gamma, (idle, full), (before, after)))
 
         asyncio.run(run_beside(work, [self._traffic]))
@@ -126,8 +133,6 @@ class HeldBatch:
         mean_batch = figures.mean_batch or 0.0
         if mean_batch < self._batch:
             raise BatchEnded
-        if mean_batch > self._batch:
-            raise SpectreError("The target is serving other clients. Profile it when it is idle.")
         if gamma not in (1, None) and not figures.drafted:
             raise SpectreError("No drafts reached the target. `spectre status` says why.")
         rounds = _round_count(after) - _round_count(before)
@@ -142,7 +147,7 @@ class HeldBatch:
             round_ms=1000 * (after.recent_rounds[-1].time - before.recent_rounds[-1].time) / rounds,
             t_target_ms=t_target or 0.0,
             wait_ms=figures.wait_ms or 0.0,
-            verified_tokens=self._batch + figures.drafted / rounds,
+            verified_tokens=mean_batch + figures.drafted / rounds,
             prefill_ms_per_token=prompts.prefill_ms_per_token or 0.0,
         )
         if gamma == 1 or not (t_target and t_draft and length):

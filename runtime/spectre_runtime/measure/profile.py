@@ -19,7 +19,8 @@ from spectre_runtime.measure.progress import Progress
 from spectre_runtime.measure.result import Result
 from spectre_runtime.measure.rows import Prompt
 from spectre_runtime.measure.stream import Generation
-from spectre_runtime.measure.variants import check_width, settings_restored
+from spectre_runtime.measure.takeover import in_use_error, leased_settings, require_idle
+from spectre_runtime.measure.variants import check_width
 from spectre_runtime.telemetry.measurements import Costs
 from spectre_runtime.telemetry.plausibility import (
     contradictions,
@@ -32,6 +33,7 @@ from spectre_runtime.telemetry.store import save_profile
 from spectre_runtime.telemetry.sweep import SweepPoint
 
 DEFAULT_GAMMAS = (2, 4, 8)
+_OTHER_CLIENTS = "Other clients' requests were in the rounds, so no costs are saved."
 REPEATS = 2  # the most times that a load is measured again
 
 
@@ -44,6 +46,7 @@ class Sweep:
     contexts: Sequence[int] | None = None
     rounds: int | None = None
     output_tokens: int = 128
+    force: bool = False  # measure a server that other clients are using
 
 
 class ProfileResult(Result, kw_only=True):
@@ -69,7 +72,7 @@ class Profiler:
                 "A profile holds a batch on one scheduler, and this target has several replicas. "
                 "Profile it without --dp."
             )
-        self._has_lookup = snapshot.speculation.lookup is not None
+        self._force = sweep.force
         on_gpu = any(device.kind == "gpu" and device.roles for device in snapshot.devices)
         self._loads = _loads(sweep, on_gpu)
         # Only `auto` drafts branches, so it runs last to show how often they hit.
@@ -85,9 +88,12 @@ class Profiler:
     def run(self, on_result: Callable[[ProfileResult], None] = lambda _: None) -> ProfileResult:
         result = self.result
         prompts = itertools.cycle(self._dataset.prompts)  # each batch sees other prompts
-        with settings_restored(self._client):
-            if self._has_lookup:  # its drafts would count in the drafter's L and r
-                self._client.set({"lookup": False})
+        try:
+            require_idle(self._client)
+        except UsageError:
+            self._note_other_clients()
+        with leased_settings(self._client):
+            self._client.set({"lookup": False})  # its drafts would count in the drafter's L and r
             for number, (context, batch) in enumerate(self._loads, 1):
                 load = _load_name(context, batch)
                 self._progress.begin(f"[{number}/{len(self._loads)}] {load}", len(self._gammas))
@@ -102,13 +108,19 @@ class Profiler:
                     self._measure_again(context, list(itertools.islice(prompts, batch)))
                     self._predict(on_result)
         if not result.sweep:
-            raise UsageError(f"{result.notes[0]} Use a smaller --batch or --context.")
+            raise UsageError(f"{result.notes[-1]} Use a smaller --batch or --context.")
         result.costs, result.complete = without_disturbed_steps(self._client.costs()), True
         if doubt := _reason_not_to_save(result.costs, result.sweep):
             result.notes.append(f"Not saved for `spectre up`: {doubt}")
-        elif result.setup_key:
+        elif result.setup_key and _OTHER_CLIENTS not in result.notes:
             result.saved_to = str(save_profile(result.setup_key, result.costs, result.sweep))
         return result
+
+    def _note_other_clients(self) -> None:
+        if not self._force:
+            raise in_use_error(self._client.url)
+        if _OTHER_CLIENTS not in self.result.notes:
+            self.result.notes.append(_OTHER_CLIENTS)
 
     def _predict(self, on_result: Callable[[ProfileResult], None]) -> None:
         result = self.result
@@ -176,9 +188,10 @@ class Profiler:
             load = Load(requests=len(prompts), concurrency=len(prompts))
             traffic = Traffic(self._target, prompts, generation, load)
             if not self._target.flush_cache():
-                raise SpectreError("The target is serving other clients. Profile it when idle.")
+                self._note_other_clients()
             try:
-                HeldBatch(self._client, traffic, context, self._rounds).measure(remaining, keep)
+                held = HeldBatch(self._client, traffic, context, self._rounds)
+                held.measure(remaining, keep, self._note_other_clients)
             except BatchTooLarge:
                 return "the target does not run that many requests together"
             except BatchEnded:

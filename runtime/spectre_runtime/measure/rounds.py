@@ -74,7 +74,8 @@ def _source_gains(stretches: Sequence[Stretch]) -> dict[str, SourceTotals]:
     gains: dict[str, SourceTotals] = {}
     for before, after in stretches:
         for name, later in after.by_source.items():
-            earlier, total = before.by_source[name], gains.setdefault(name, SourceTotals())
+            earlier = before.by_source.get(name, SourceTotals())
+            total = gains.setdefault(name, SourceTotals())
             total.drafted += later.drafted - earlier.drafted
             total.accepted += later.accepted - earlier.accepted
     return gains

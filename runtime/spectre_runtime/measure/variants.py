@@ -1,12 +1,7 @@
 """Live settings to compare, written as `ordinary:3` or `auto:lookup=false`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-import msgspec
-
-from spectre_runtime.client import Client, UnreachableError
 from spectre_runtime.control.tuning import GAMMA_LIMIT, Tuning
 from spectre_runtime.errors import UsageError
 from spectre_runtime.telemetry.snapshot import Speculation
@@ -22,8 +17,6 @@ class Variant:
         tuning = base.changed(self.changes, speculation.max_gamma or GAMMA_LIMIT)
         if "gamma" in self.changes:
             check_width(tuning.gamma, speculation)
-        if speculation.lookup is None and "lookup" in self.changes:
-            raise UsageError(f"{self.label}: this target is too old to have lookup. Upgrade it.")
         return tuning
 
 
@@ -46,24 +39,3 @@ def check_width(gamma: int, speculation: Speculation) -> None:
     if speculation.widths and gamma not in speculation.widths:
         offered = ", ".join(str(width) for width in speculation.widths if width > 1)
         raise UsageError(f"This deployment cannot verify γ = {gamma}. Use one of {offered}.")
-
-
-def apply_tuning(client: Client, tuning: Tuning) -> None:
-    settings = msgspec.structs.asdict(tuning)
-    if tuning.lookup == client.tuning().lookup:
-        del settings["lookup"]  # an older target refuses the name
-    client.set(settings)
-
-
-@contextmanager
-def settings_restored(client: Client) -> Iterator[Tuning]:
-    """Put the deployment's settings back however the block ends."""
-    original = client.tuning()
-    try:
-        yield original
-    except BaseException:
-        # If the server has gone, the first failure is the one to report.
-        with suppress(UnreachableError):
-            apply_tuning(client, original)
-        raise
-    apply_tuning(client, original)

@@ -21,7 +21,7 @@ class Request:
         self.tokens = tokens
         self.prompt_len = prompt_len
         self.max_len = max_len  # the length at which it finishes
-        self.tenant = tenant  # requests with equal values may draft from each other's answers
+        self.tenant = tenant  # equal ones draft from each other's answers; None shares nothing
         self.acceptance = RequestAcceptance()
         self.chains: list[Chain] = []  # each continues `tokens`
         self.diverged = False  # from everything that the drafter sent for this round

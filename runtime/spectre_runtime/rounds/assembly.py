@@ -29,7 +29,6 @@ class TargetCapabilities:
     costs: Costs
     graphs: bool = False
     fallbacks: Sequence[str] = ()  # fast paths that failed their start-up check
-    has_prefix_cache: bool = True  # without it no request may draft from another's text
     identity: TargetIdentity | None = None  # for its drafters' status
 
 
@@ -48,7 +47,7 @@ def build_scheduler(
     )
     stats.graphs, stats.fallbacks = capabilities.graphs, list(capabilities.fallbacks)
     rounds = RoundScheduler(spec.tuning, drafters, policy, stats)
-    rounds.sources.join(LookupSource(across_requests=capabilities.has_prefix_cache))
+    rounds.sources.join(LookupSource())
     return rounds
 
 

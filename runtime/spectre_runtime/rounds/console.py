@@ -25,10 +25,7 @@ def answer(
             _change(rounds, body, logged=not is_starting(spec.run_dir))
         except UsageError as error:
             return msgspec.json.encode({"error": str(error)})
-    settings = msgspec.structs.asdict(rounds.tuning)
-    if rounds.tuning.lookup and b"lookup" not in body:
-        del settings["lookup"]  # the first release's client refuses a key that it does not know
-    return msgspec.json.encode(settings)
+    return msgspec.json.encode(rounds.tuning)
 
 
 def _change(rounds: RoundScheduler, body: bytes, logged: bool) -> None:

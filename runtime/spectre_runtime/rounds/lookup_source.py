@@ -28,9 +28,9 @@ class LookupSource(DraftSource):
     id = "lookup"
     is_instant = True
 
-    def __init__(self, across_requests: bool = True, index: NgramIndex | None = None) -> None:
+    def __init__(self, index: NgramIndex | None = None) -> None:
         self._index = index or NgramIndex()
-        self._history = AnswerHistory(self._index) if across_requests else None
+        self._history = AnswerHistory(self._index)
         self._odds = MatchOdds()
         self._states: dict[Request, _RequestState] = {}
         self._unindexed: deque[Request] = deque()  # running requests whose prompts are not done
@@ -40,7 +40,8 @@ class LookupSource(DraftSource):
         return planned.tuning.uses_lookup
 
     def open(self, request: Request) -> None:
-        matcher = Matcher(self._index, self._history, request.tokens, request.id, request.tenant)
+        history = None if request.tenant is None else self._history
+        matcher = Matcher(self._index, history, request.tokens, request.id, request.tenant)
         self._states[request] = _RequestState(matcher)
         self._unindexed.append(request)
 
@@ -97,13 +98,13 @@ class LookupSource(DraftSource):
         self._proposed.pop(request, None)
         if not state.matcher.has_indexed_prompt:
             self._unindexed.remove(request)
-        if self._history and state.has_proposed:  # else lookup was off, or could not pay
+        # With no proposal, lookup was off or could not pay.
+        if request.tenant is not None and state.has_proposed:
             scope = self._history.scope_of(request.tenant)
             self._history.add(scope, request.tokens, request.prompt_len)
 
     def flush(self) -> None:
-        if self._history:
-            self._history.clear()
+        self._history.clear()
 
     def _following(self, state: _RequestState, match: Match, most: int, reach: float) -> Proposal:
         gains = self._odds.gains(match, most, state.odds, reach, _LEAST_GAIN)

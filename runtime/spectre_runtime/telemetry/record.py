@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
+import platformdirs
 
 from spectre_runtime.telemetry.snapshot import Event
 
@@ -45,6 +46,8 @@ class DeploymentRecord(msgspec.Struct, kw_only=True):
     setup_key: str | None = None
     workers: list[WorkerRecord] = []
     events: list[Event] = []
+    failed: bool = False  # it ended with an error
+    cut_requests: int = 0  # that outlasted its drain
 
 
 class HeldRecord(msgspec.Struct):
@@ -64,6 +67,12 @@ class MemoryCopy:
 
     def close(self) -> None:
         os.close(self._fd)
+
+
+def runs_folder() -> Path:
+    home = os.environ.get("SPECTRE_HOME")
+    root = Path(os.path.expanduser(home)) if home else platformdirs.user_state_path("spectre")
+    return root.absolute() / "runs"
 
 
 def roles_of(workers: Iterable[WorkerRecord]) -> list[str]:

@@ -32,11 +32,14 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def store_path(setup_key: str) -> Path:
+def cache_folder() -> Path:
     home = os.environ.get("SPECTRE_HOME")
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    root = Path(home).expanduser() if home else Path(cache) / "spectre"
-    return root / "measurements" / f"{quote(setup_key, safe='')}.json"
+    return Path(home).expanduser() if home else Path(cache) / "spectre"
+
+
+def store_path(setup_key: str) -> Path:
+    return cache_folder() / "measurements" / f"{quote(setup_key, safe='')}.json"
 
 
 def load(setup_key: str) -> Stored | None:

@@ -6,6 +6,7 @@ Files in the folder named by PROBE_FOLDER switch faults on.
 import os
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 FOLDER = Path(os.environ["PROBE_FOLDER"])
 
@@ -21,6 +22,8 @@ def register():
         "sglang.kernels.ops.sampling.murmur_hash.murmur_hash32": hash_without_a_gpu,
         "spectre_runtime.engine.drafter.service.DraftService._recent_longest_step": be_awaited,
         "spectre_runtime.protocol.peer.Peer.timed_step": report_even_steps,
+        "spectre_runtime.engine.cpu.attention.CpuAttention.init_forward_metadata": see_too_far,
+        "spectre_runtime.engine.cpu.gated_delta._verify": stride_by_the_width,
         "socket.getaddrinfo": resolve_from_file,
         "multiprocessing.set_start_method": spawn_as_on_a_gpu,
     }
@@ -87,6 +90,32 @@ def misplace_drafts(original, chain, width, tokens=None, positions=None, widths=
     if positions is not None and (FOLDER / "misplace").exists():
         positions.copy_(positions.flip(0))
     original(chain, width, tokens, positions, widths)
+
+
+def see_too_far(original, backend, batch):
+    """Each draft sees the keys that the token before it sees, so one too many."""
+    from spectre_runtime.engine.cpu.attention import _Reach
+
+    if (FOLDER / "wide window").exists():
+        first = int(batch.seq_lens[0]) if batch.forward_mode.is_target_verify() else 1 << 30
+        _Reach.first_seen = lambda reach, at: (
+            reach.window and max(0, at - reach.window - (at > first))
+        )
+    original(backend, batch)
+
+
+def stride_by_the_width(original, layer, states, slots, batch, *inputs):
+    """As a kernel does that takes the scratch to be as narrow as the pass."""
+    if (FOLDER / "stride").exists():
+        scratch, width = states.intermediate_ssm, batch.spec_info.draft_token_num
+        packed = scratch.flatten(0, 1)[: len(slots) * width].unflatten(0, (-1, width))
+        states = SimpleNamespace(
+            conv=states.conv,
+            temporal=states.temporal,
+            intermediate_conv_window=states.intermediate_conv_window,
+            intermediate_ssm=packed,
+        )
+    return original(layer, states, slots, batch, *inputs)
 
 
 def garble_eight_bits(original, platform, model):

@@ -94,7 +94,9 @@ def test_what_cannot_draft_is_refused_by_its_flag(option):
 
 
 def served(folder, port=1):
-    return ServedModel(str(folder), str(folder), "small", "main", None, "cuda", "http://a:1", port)
+    return ServedModel(
+        str(folder), str(folder), "small", "main", None, "cuda", "http://a:1", port, True
+    )
 
 
 def test_the_spec_follows_the_servers_flags_and_the_variables(variables, model, port):

@@ -9,7 +9,7 @@ from spectre_runtime.deploy.placement.node import this_node
 from spectre_runtime.deploy.settings import UpSettings
 from spectre_runtime.deploy.toolchain import Toolchain
 from spectre_runtime.deploy.units import GIB
-from spectre_runtime.errors import UsageError
+from spectre_runtime.errors import SpectreError
 from tests.unit.deploy.described import QWEN3_06B, QWEN3_32B, gpu_node, node
 
 WHOLE = ["GPU-a0", "GPU-b1", "GPU-b2", "GPU-c3"]
@@ -140,7 +140,9 @@ def test_a_gpu_in_mig_mode_with_no_instance_is_passed_over(nvml, monkeypatch, pl
 def test_when_it_is_the_only_gpu_the_error_says_why(nvml, monkeypatch, plan):
     leave_mig_empty(monkeypatch, "GPU-a0")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    with pytest.raises(UsageError, match="none is visible: GPU 0 is in MIG mode with no instance"):
+    with pytest.raises(
+        SpectreError, match="none is visible: GPU 0 is in MIG mode with no instance"
+    ):
         plan(this_node(), device="cuda")
 
 

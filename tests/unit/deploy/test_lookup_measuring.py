@@ -9,6 +9,7 @@ import pytest
 
 from spectre_cli.commands import bench, profile
 from spectre_runtime.control.tuning import Tuning
+from spectre_runtime.deploy.command import Secrets
 from spectre_runtime.deploy.supervision.readiness import Readiness
 from spectre_runtime.measure.profile import Profiler
 from spectre_runtime.telemetry.measurements import Costs
@@ -20,7 +21,6 @@ from tests.unit.scripted_chat_server import ANSWER, Handler
 class StandInTarget(ThreadingHTTPServer):
     """`log` has "flush" for a flush, and the lookup setting for a request."""
 
-    has_lookup = True
     graphs = False
 
     def __init__(self):
@@ -40,7 +40,7 @@ class StandInTarget(ThreadingHTTPServer):
         speculation = Speculation(
             mode=self.tuning.mode,
             gamma=4,
-            lookup=self.tuning.lookup if self.has_lookup else None,
+            lookup=self.tuning.lookup,
             graphs=self.graphs,
             **dict.fromkeys(("t_draft_ms", "t_target_ms", "accept_length"), 2.0),
         )
@@ -71,11 +71,10 @@ class Routes(Handler):
             self.answer(None)
         elif self.path == "/spectre/settings":
             changes = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            if "lookup" in changes and not self.server.has_lookup:
-                self.answer({"error": "There is no setting 'lookup'."}, 400)
-            else:
-                self.server.tuning = self.server.tuning.changed(changes, 16)
-                self.answer(self.server.tuning)
+            self.server.tuning = self.server.tuning.changed(changes, 16)
+            self.answer(self.server.tuning)
+        elif self.path == "/spectre/lease":
+            self.answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
         else:
             super().do_POST()
 
@@ -98,7 +97,7 @@ def target(monkeypatch):
 def warm_up(plan, target):
     made = plan(node(), SMOLLM2_135M, drafts=(), no_draft=True)
     front = msgspec.structs.replace(made.front, url=target.url)
-    return Readiness(msgspec.structs.replace(made, workers=(front,)), None, print).reach
+    return Readiness(msgspec.structs.replace(made, workers=(front,)), Secrets(), print).reach
 
 
 @pytest.mark.parametrize("lookup", [True, False])
@@ -119,25 +118,17 @@ def test_with_no_drafter_only_a_gpu_is_warmed_up(target, warm_up):
     assert (set(target.log[:-1]), target.log[-1]) == ({True}, "flush")
 
 
-def test_bench_flushes_before_each_cell_and_restores_lookup(target, spectre, tmp_path):
+def test_bench_flushes_before_each_cell(target, spectre, tmp_path):
     (tmp_path / "one.txt").write_text("The only prompt\n")
     workload = ("--dataset", tmp_path / "one.txt", "--num-prompts", 2, "--json")
     modes = ("--modes", "auto,auto:lookup=false")
     code, out, _ = spectre("bench", "--url", target.url, *modes, *workload)
     assert (code, target.log) == (0, [True, "flush", True, True, "flush", False, False])
     assert len({request["cache_salt"] for request in target.requests}) == 5
-    assert target.tuning.lookup
     assert "Prompts repeat" in json.loads(out)["notes"][0]
 
 
-def test_bench_still_measures_a_target_from_before_lookup(target, spectre):
-    target.has_lookup = False
-    assert spectre("bench", "--url", target.url, "--modes", "auto")[0] == 0
-    code, _, errors = spectre("bench", "--url", target.url, "--modes", "auto:lookup=off")
-    assert (code, "too old" in errors) == (2, True)
-
-
-def test_profile_sweeps_without_lookup_and_restores_it(target, spectre, monkeypatch, tmp_path):
+def test_profile_sweeps_without_lookup(target, spectre, monkeypatch, tmp_path):
     seen = []
 
     def measure(self, context, prompts):
@@ -149,7 +140,6 @@ def test_profile_sweeps_without_lookup_and_restores_it(target, spectre, monkeypa
     dataset = ("--dataset", tmp_path / "two.csv", "--prompt-column", "right")
     spectre("profile", "--url", target.url, "--batch", 1, "--context", 0, *dataset)
     assert seen == [(False, "but this")]
-    assert target.tuning.lookup
 
 
 def test_profile_needs_a_drafter(target, spectre):

@@ -117,7 +117,7 @@ def test_with_no_gpu_a_large_model_is_refused(plan):
     ],
 )
 def test_impossible_placements_are_refused(plan, machine, settings, message):
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(SpectreError if "need a GPU" in message else UsageError, match=message):
         plan(machine, **settings)
 
 

@@ -11,10 +11,9 @@ import pytest
 from msgspec.structs import replace
 
 from spectre_runtime.deploy import local_drafters
-from spectre_runtime.deploy.runs import runs_folder
 from spectre_runtime.telemetry.drafter_report import DrafterReport, own_home
 from spectre_runtime.telemetry.drafter_snapshot import DrafterSnapshot, ServedTarget
-from spectre_runtime.telemetry.record import WorkerRecord, read_record, write_record
+from spectre_runtime.telemetry.record import WorkerRecord, read_record, runs_folder, write_record
 from spectre_runtime.telemetry.snapshot import Drafter, Snapshot, Speculation, Target
 from spectre_runtime.transport.console import serve_console
 from spectre_runtime.transport.status_socket import serve_status, socket_name

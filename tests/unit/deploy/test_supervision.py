@@ -6,21 +6,29 @@ import psutil
 import pytest
 
 from spectre_runtime.deploy.command import Secrets, WorkerCommand
-from spectre_runtime.deploy.runs import KEPT_ENDED_RUNS, all_runs, claim_run_folder, runs_folder
+from spectre_runtime.deploy.runs import KEPT_ENDED_RUNS, all_runs, claim_run_folder
 from spectre_runtime.deploy.supervision import logs
 from spectre_runtime.deploy.supervision.backoff import Backoff
 from spectre_runtime.deploy.supervision.diagnosis import diagnose
 from spectre_runtime.deploy.supervision.logs import Log, LogReader
 from spectre_runtime.deploy.supervision.worker import Worker, await_end
-from spectre_runtime.telemetry.record import DeploymentRecord, Process, WorkerRecord, write_record
+from spectre_runtime.telemetry.record import (
+    DeploymentRecord,
+    Process,
+    WorkerRecord,
+    runs_folder,
+    write_record,
+)
 
 
-def record_run(name, pid, port=1):
+def record_run(name, pid, port=1, phase="ready", **more):
     folder = runs_folder() / name
     claim = claim_run_folder(folder)
     target = WorkerRecord(name="target", role="target", model="m", url=f"http://127.0.0.1:{port}")
     supervisor = Process(pid, psutil.Process(pid).create_time())
-    write_record(folder, DeploymentRecord(phase="ready", supervisor=supervisor, workers=[target]))
+    write_record(
+        folder, DeploymentRecord(phase=phase, supervisor=supervisor, workers=[target], **more)
+    )
     return claim
 
 
@@ -47,8 +55,16 @@ def test_several_deployments_are_listed_for_a_choice(spectre):
 def test_old_runs_are_removed_and_live_ones_kept():
     with record_run("00", os.getpid()):
         for number in range(1, KEPT_ENDED_RUNS + 3):
-            record_run(f"{number:02}", os.getpid()).close()
+            record_run(f"{number:02}", os.getpid(), phase="stopping").close()
     assert [run.folder.name for run in all_runs()][:2] == ["00", "02"]
+
+
+@pytest.mark.parametrize("end", [{"phase": "stopping", "failed": True}, {"phase": "starting"}])
+def test_the_first_failure_of_a_crash_loop_is_kept(end):
+    record_run("00", os.getpid(), phase="stopping").close()
+    for number in range(1, 30):
+        record_run(f"{number:02}", os.getpid(), **end).close()
+    assert [run.folder.name for run in all_runs()][:2] == ["01", "21"]
 
 
 def test_a_worker_runs_on_its_cores_and_its_children_end_with_it(tmp_path):

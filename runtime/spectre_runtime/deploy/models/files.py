@@ -1,7 +1,7 @@
 """A model's files. All that planning needs is known before its weights are downloaded."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -13,13 +13,19 @@ from spectre_runtime.deploy.models.architecture import Architecture, read_archit
 from spectre_runtime.deploy.models.classes import check_class
 from spectre_runtime.deploy.models.config import leaves_out_defaults
 from spectre_runtime.deploy.models.names import folder_has_no_revision, hub_id, split_revision
+from spectre_runtime.deploy.models.needed_files import (
+    listing,
+    missing_small_files,
+    missing_weights,
+    save_listing,
+    small_files,
+    weight_files,
+)
 from spectre_runtime.deploy.text_file import read_text_file
 from spectre_runtime.deploy.units import gib
-from spectre_runtime.errors import UsageError
+from spectre_runtime.errors import SpectreError, UsageError
 
 JSON_LIMIT_BYTES = 256 * 2**20
-SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
-TRAINING_RECORDS = ("_results.json", "trainer_state.json")  # nothing that serves reads these
 DEFAULTS_MODULE = "spectre_runtime.engine.config_defaults"
 
 Report = Callable[[str], None]
@@ -45,19 +51,46 @@ def open_model(name: str) -> Model:
         raise folder_has_no_revision(name, f"@{revision}")
     repo = hub_id(name)
     cached = hub.cached_snapshot(repo, revision)
-    if cached and _has_weights(cached[1]) and any(map(_is_tokenizer, _names(cached[1]))):
+    lacking = _lacking(*cached) if cached else []
+    if cached and not lacking:
         return _from_folder(*cached, commit=cached[1].name)
+    try:
+        return _from_hub(repo, revision)
+    except SpectreError as error:
+        if not lacking:
+            raise
+        raise type(error)(f"The cached copy of {repo} lacks {_some(lacking)}. {error}") from None
+
+
+def _from_hub(repo: str, revision: str | None) -> Model:
     repo, files = hub.list_files(repo, revision)
     if "config.json" not in files:
         raise UsageError(f"{repo} has no config.json. Use a model in the transformers format.")
     folder = hub.download(repo, ["config.json"], revision)[0].parent
     commit = folder.name  # a branch may move before the weights are fetched
-    small = [f for f in files if f.endswith(SMALL_FILES) and not f.endswith(TRAINING_RECORDS)]
-    hub.download(repo, small, commit)
-    sizes = {f: files[f] or hub.file_size(repo, f, commit) for f in _weight_files(files)}
+    hub.download(repo, small_files(files), commit)
+    save_listing(folder, files)
+    sizes = {f: files[f] or hub.file_size(repo, f, commit) for f in weight_files(files)}
     missing = {file: size for file, size in sizes.items() if not (folder / file).exists()}
     stored = sum(sizes.values()) or None
     return Model(repo, folder, _architecture(repo, folder), stored, missing, commit)
+
+
+def _lacking(repo: str, folder: Path) -> list[str]:
+    """Only the hub's listing shows that a chat template, say, was never fetched."""
+    present = _names(folder)
+    if listed := listing(repo, folder):
+        return sorted({*small_files(listed), *weight_files(listed)} - {*present})
+    config = read_json(folder / "config.json")
+    return [*_missing_weights(folder), *missing_small_files(present, config)]
+
+
+def _missing_weights(folder: Path) -> list[str]:
+    return missing_weights(_names(folder), _weight_index(folder).get("weight_map", {}).values())
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def fetch_weights(model: Model, report: Report) -> None:
@@ -67,9 +100,9 @@ def fetch_weights(model: Model, report: Report) -> None:
             hub.check_room(model.name, model.folder, sum(missing.values()))
             report(f"Downloading {model.name} ({gib(sum(missing.values()))})")
             hub.download(model.name, missing, model.commit)
-    if not _has_weights(model.folder):
+    if absent := _missing_weights(model.folder):
         raise UsageError(
-            f"Weights are missing from {model.folder}. "
+            f"Weights are missing from {model.folder}: {_some(absent)}. "
             "It needs every *.safetensors or pytorch_model*.bin file of the model."
         )
 
@@ -97,8 +130,8 @@ def _local_folder(name: str) -> Path | None:
 
 
 def _from_folder(name: str, folder: Path, commit: str | None = None) -> Model:
-    if _has_weights(folder):
-        stored = sum((folder / file).stat().st_size for file in _weight_files(_names(folder)))
+    if not _missing_weights(folder):
+        stored = sum((folder / file).stat().st_size for file in weight_files(_names(folder)))
     else:
         stored = _weight_index(folder).get("metadata", {}).get("total_size")
     return Model(name, folder, _architecture(name, folder), stored, commit=commit)
@@ -122,22 +155,6 @@ def _names(folder: Path) -> list[str]:
     return [path.name for path in folder.iterdir() if path.is_file()]
 
 
-def _is_tokenizer(name: str) -> bool:
-    return name.startswith(("tokenizer", "tekken"))
-
-
-def _weight_files(names: Collection[str]) -> list[str]:
-    """One copy of the weights: some repositories hold them in two or three formats."""
-    tensors = [name for name in names if name.endswith(".safetensors")]
-    pickles = [name for name in names if name.startswith("pytorch_model") and name.endswith(".bin")]
-    return [name for name in tensors if not name.startswith("consolidated")] or tensors or pickles
-
-
 def _weight_index(folder: Path) -> dict[str, Any]:
     index = folder / "model.safetensors.index.json"
     return read_json(index) if index.is_file() else {}
-
-
-def _has_weights(folder: Path) -> bool:
-    present = _weight_files(_names(folder))
-    return bool(present) and set(_weight_index(folder).get("weight_map", {}).values()) <= {*present}

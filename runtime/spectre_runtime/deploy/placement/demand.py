@@ -8,7 +8,7 @@ from spectre_runtime.deploy.placement.node import Gpu, Node
 from spectre_runtime.deploy.placement.splitting import why_not_split
 from spectre_runtime.deploy.settings import Device
 from spectre_runtime.deploy.units import commas, gib
-from spectre_runtime.errors import UsageError
+from spectre_runtime.errors import SpectreError, UsageError
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def choose_device(node: Node, asked: Device, names_gpus: bool) -> Literal["cpu",
     if node.gpus:
         return "cuda"
     if asked == "cuda" or names_gpus:
-        raise UsageError(
+        raise SpectreError(  # no usage error: at boot the driver may only be late
             f"These settings need a GPU, and none is visible: {node.why_no_gpu}. "
             "See `spectre doctor`, or use --device cpu."
         )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from spectre_runtime.deploy.model_support import check_servable
+from spectre_runtime.deploy.model_support import VERIFY_KERNEL, check_servable
 from spectre_runtime.deploy.models.architecture import Architecture
 from spectre_runtime.deploy.models.files import Model
 from spectre_runtime.deploy.placement.adapters import adapter_arguments, adapter_parameters
@@ -91,6 +91,9 @@ def footprint(
     slides = shape.has_window_pool or 0 < (shape.window or 0) < (required or shape.context)
     told = [NO_WINDOW_POOL] if slides and not verify_widths else []
     has_pool = shape.has_window_pool and not (told or given.has(NO_WINDOW_POOL))
+    if verify_widths and shape.state and device == "cuda":
+        # FlashInfer's, which SGLang may choose, misplaces the states of a round below the widest.
+        told += [VERIFY_KERNEL, "triton"]
     share = _window_share(shape, given) if has_pool else 1
     window_values = shape.window_kv_values * share if has_pool else _unpooled_window_values(shape)
     weights = _weight_bytes(model, width, flags.get("--quantization"))

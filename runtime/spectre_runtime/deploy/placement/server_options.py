@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from spectre_runtime.deploy.placement.footprint import Footprint
 from spectre_runtime.deploy.placement.node import Gpu
 from spectre_runtime.deploy.units import GIB
+from spectre_runtime.errors import UsageError
 
 DRAFTER_CHUNK = 2048  # the worker's own default for a drafter on a GPU
 GUEST_GRAPH_BATCH = 128  # the largest decode graph of a drafter beside another model
@@ -22,6 +23,7 @@ _SGLANG_DEFAULTS = (
     (float("inf"), 16384, 512, 512),
 )
 _UNCHUNKED_TOKENS = 16384  # SGLang's --max-prefill-tokens, which bounds a prefill with no chunks
+DECODE_GRAPHS = "--cuda-graph-backend-decode"
 _DECODE_GRAPH_FLAGS = ("--cuda-graph-max-bs-decode", "--cuda-graph-bs-decode")
 
 
@@ -67,6 +69,12 @@ def server_options(
     return ServerOptions(chunk, batches, prefill_graphs, attention, economy.tight, arguments)
 
 
+def _verifies_without_graphs(model: Footprint, gpu: Gpu) -> bool:
+    """FlashAttention builds Llama 4's attention chunks for every pass but a graph that verifies."""
+    has_chunks = bool(model.verify_widths) and model.architecture.family == "llama4"
+    return has_chunks and _attention(model, gpu) in ("fa3", "fa4")
+
+
 def _chunk(model: Footprint, gpu: Gpu, default: int, economy: Economy) -> tuple[int, list[str]]:
     if asked := model.flags.number("--chunked-prefill-size"):
         unchunked = model.flags.number("--max-prefill-tokens") or _UNCHUNKED_TOKENS
@@ -85,6 +93,13 @@ def _graph_batches(
     flags = model.flags
     if _graphs_are_off(model, "decode"):
         return (), []
+    if _verifies_without_graphs(model, gpu):
+        if flags.has(DECODE_GRAPHS, "--cuda-graph-config"):
+            raise UsageError(
+                f"FlashAttention's graphs would verify {model.name} without its attention chunks. "
+                "Remove --cuda-graph-backend-decode and --cuda-graph-config."
+            )
+        return (), [DECODE_GRAPHS, "disabled"]
     running = max(flags.number("--max-running-requests") or 0, 0) or float("inf")
     if listed := [size for size in flags.numbers("--cuda-graph-bs-decode") if size > 0]:
         return tuple(sorted(set(listed))), []

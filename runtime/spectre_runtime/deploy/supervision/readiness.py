@@ -11,6 +11,7 @@ from typing import Any
 import httpx
 
 from spectre_runtime.client import Client, Reply, UnreachableError, auth_headers
+from spectre_runtime.deploy.command import Secrets
 from spectre_runtime.deploy.models.files import Report
 from spectre_runtime.deploy.plan import DeploymentPlan, WorkerPlan
 from spectre_runtime.errors import SpectreError
@@ -63,23 +64,25 @@ class Readiness:
     def __init__(
         self,
         plan: DeploymentPlan,
-        api_key: str | None,
+        keys: Secrets,
         report: Report,
         on_loaded: Callable[[WorkerPlan], None] = lambda worker: None,
     ) -> None:
         self._on_loaded = on_loaded
         self._plan = plan
-        self._api_key = api_key
+        self._keys = keys
         self._report = report
         self._cache_salt = secrets.token_hex(8)  # no user's request matches the warm-up's text
         self.cancelled = threading.Event()
         self.waiting_for = "the servers to load"
 
     def reach(self) -> None:
-        with httpx.Client(headers=auth_headers(self._api_key), trust_env=False) as http:
+        with httpx.Client(headers=auth_headers(self._keys.api_key), trust_env=False) as http:
             self._await_servers(http)
             if self._plan.front.role == "target":
-                with closing(Client(self._plan.front.url, self._api_key)) as client:
+                admin_key = self._keys.admin_api_key or self._keys.generated_admin_key
+                client = Client(self._plan.front.url, self._keys.api_key, admin_api_key=admin_key)
+                with closing(client):
                     if self._await_drafters(client):
                         self._warm_up(http, client)
                     else:
@@ -183,7 +186,7 @@ class Readiness:
             http.post(
                 f"{client.url}/flush_cache",
                 params={"timeout": FLUSH_WAIT_S},
-                headers=auth_headers(client.admin_api_key),
+                headers=auth_headers(self._keys.admin_api_key),
             )
 
     def _warm_up_kernels(self, http: httpx.Client, kv_capacity: int) -> None:

@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 import msgspec
 
+from spectre_runtime.admin_key import KEY_FILE
 from spectre_runtime.deploy.models.files import Report
 from spectre_runtime.deploy.plan import DeploymentPlan
 from spectre_runtime.deploy.runs import CLAIM_FILE, TUNING_FILE, claim_run_folder, linked, make_link
@@ -23,9 +24,11 @@ class RunFolder:
     _copy: MemoryCopy
     _record: DeploymentRecord
 
-    def __init__(self, plan: DeploymentPlan, report: Report) -> None:
+    def __init__(self, plan: DeploymentPlan, admin_key: str | None, report: Report) -> None:
         self._path, self._short_path = plan.folder, Path(plan.short_dir)
-        self._tuning = msgspec.json.encode(plan.tuning)
+        self._files = {TUNING_FILE: msgspec.json.encode(plan.tuning)}
+        if admin_key:
+            self._files[KEY_FILE] = admin_key.encode()
         self._report = report
         self._check_at = 0.0
         self._unwritable = False
@@ -40,7 +43,7 @@ class RunFolder:
                 self._copy = stack.enter_context(closing(MemoryCopy("supervisor")))
                 self._hold(record)
                 stack.enter_context(linked(self._short_path, self._path))
-                (self._path / TUNING_FILE).write_bytes(self._tuning)
+                self._write_files()
             except OSError as error:
                 shutil.rmtree(self._path, ignore_errors=True)
                 raise SpectreError(
@@ -79,10 +82,15 @@ class RunFolder:
         if not (self._path / CLAIM_FILE).exists():
             self._claim.close()
             self._claim = (self._path / CLAIM_FILE).open("wb")
-        if not _holds(self._path / TUNING_FILE, self._tuning):
-            (self._path / TUNING_FILE).write_bytes(self._tuning)
+        self._write_files()
         if not _holds(self._path / RECORD_FILE, msgspec.json.encode(self._record)):
             write_record(self._path, self._record)
+
+    def _write_files(self) -> None:
+        for name, content in self._files.items():
+            if not _holds(self._path / name, content):
+                (self._path / name).touch(mode=0o600)
+                (self._path / name).write_bytes(content)
 
     def _cannot_write(self, error: OSError) -> str:
         return f"Cannot write to {error.filename or self._path}: {error.strerror}."

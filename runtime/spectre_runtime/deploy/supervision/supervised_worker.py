@@ -2,11 +2,13 @@
 
 import shutil
 import time
+from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from msgspec.structs import astuple
 
+from spectre_runtime.client import Client
 from spectre_runtime.deploy.command import Secrets
 from spectre_runtime.deploy.models.files import Report
 from spectre_runtime.deploy.plan import WorkerPlan
@@ -20,6 +22,8 @@ from spectre_runtime.errors import SpectreError, UsageError
 from spectre_runtime.telemetry.heartbeat import HeartbeatTable
 from spectre_runtime.telemetry.record import Process, WorkerRecord
 from spectre_runtime.worker_spec import NOTE_PREFIX
+
+_CUT_TIMEOUT_S = 3
 
 # What SGLang logs as it loads, and how progress words it.
 _MILESTONES = {"Load weight begin": "loading weights", "graph begin": "capturing CUDA graphs"}
@@ -92,6 +96,14 @@ class SupervisedWorker:
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
         self.worker = self._heartbeats = self._scratch = None
+
+    def cut_requests(self) -> int:
+        """End its requests in flight with an error, and return how many there were."""
+        key = self._secrets.admin_api_key or self._secrets.generated_admin_key
+        client = Client(self.plan.url, key, timeout_s=_CUT_TIMEOUT_S)
+        with closing(client), suppress(SpectreError):  # a worker that hangs is only killed
+            return client.cut_requests()
+        return 0
 
     def schedule_restart(self, hang: str | None = None) -> str:
         """Stop a dead or hung worker, and say what happened and what will."""

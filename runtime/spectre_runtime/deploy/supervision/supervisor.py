@@ -37,7 +37,7 @@ class Supervisor:
         self._secrets = secrets
         self._show = report
         self._log = Log(log_path(plan.folder, SUPERVISOR), astuple(secrets))
-        self._folder = RunFolder(plan, self._report)
+        self._folder = RunFolder(plan, secrets.generated_admin_key, self._report)
         self._links = LocalLinks(plan.front.url, secrets.api_key)
         self._hang_timeout_s = plan.hang_timeout or DEFAULT_HANG_TIMEOUT_S
         self._workers = [
@@ -50,6 +50,8 @@ class Supervisor:
         self._events: deque[Event] = deque(maxlen=RECENT_EVENTS)
         self._phase: Phase = "starting"
         self._stop_requests = 0
+        self._failed = False
+        self._cut_requests = 0
 
     def request_stop(self, *_: object) -> None:
         """The first request drains. A second one ends the drain."""
@@ -74,6 +76,7 @@ class Supervisor:
                 self._drain()
                 return True
             except Exception as error:  # when detached, only the log can show it
+                self._failed = True
                 self._note(f"error: {error if isinstance(error, SpectreError) else format_exc()}")
                 raise
             finally:
@@ -87,7 +90,7 @@ class Supervisor:
             supervised.start()
             self._report(f"{supervised.plan.name}: starting")
         self._enter("starting")
-        readiness = Readiness(self._plan, self._secrets.api_key, self._report, self._check_port)
+        readiness = Readiness(self._plan, self._secrets, self._report, self._check_port)
         outcome = _in_thread(readiness.reach)
         deadline = time.monotonic() + self._plan.start_timeout
         try:
@@ -199,6 +202,9 @@ class Supervisor:
                 self._await_targets(link, min(deadline, time.monotonic() + DRAIN_TIMEOUT_S))
             while supervised.is_serving and self._stop_requests < 2 and time.monotonic() < deadline:
                 self._tick()
+            if supervised.is_serving and (count := supervised.cut_requests()):
+                self._cut_requests += count
+                self._report(f"Cut {count} of the {supervised.plan.name}'s requests short")
             supervised.stop()
 
     def _await_targets(self, link: str, deadline: float) -> None:
@@ -222,6 +228,8 @@ class Supervisor:
             setup_key=self._plan.setup_key,
             workers=[supervised.record() for supervised in self._workers],
             events=list(self._events),
+            failed=self._failed,
+            cut_requests=self._cut_requests,
         )
 
     def _report(self, text: str) -> None:

@@ -27,7 +27,7 @@ _MIN_QUERIES_TO_GATHER = 7
 _fused_attention = partial(scaled_dot_product_attention, enable_gqa=True)
 
 
-def _by_head(buffer: torch.Tensor) -> torch.Tensor:
+def by_head(buffer: torch.Tensor) -> torch.Tensor:
     slots, heads, size = buffer.shape
     return buffer.view(heads, slots, size)
 
@@ -218,8 +218,8 @@ class CpuAttention(BaseAttentionBackend):
             reach = self._reach(layer)
             is_plain = reach == _EVERYTHING and sinks is None and not layer.logit_cap
             self._layers[layer.layer_id] = (
-                _by_head(keys),
-                _by_head(values),
+                by_head(keys),
+                by_head(values),
                 None if is_plain else reach,
             )
         keys, values, special = self._layers[layer.layer_id]

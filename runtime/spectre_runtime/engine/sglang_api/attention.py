@@ -1,11 +1,27 @@
 """SGLang's attention backends."""
 
+from typing import Any
+
+from sglang.srt.layers import radix_attention
 from sglang.srt.layers.attention import attention_registry
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend as BaseAttentionBackend
 
+from spectre_runtime.engine.sglang_api.model_types import RadixAttention
 from spectre_runtime.engine.sglang_api.runner_types import AttentionBackend, ModelRunner
 
-__all__ = ["BaseAttentionBackend", "new_backend", "new_triton_decode_backend", "register_backend"]
+__all__ = [
+    "BaseAttentionBackend",
+    "attention_layers",
+    "new_backend",
+    "new_triton_decode_backend",
+    "register_backend",
+]
+
+
+def attention_layers(model: Any) -> list[RadixAttention]:
+    """The language model's, in order."""
+    layers = [each for each in model.modules() if isinstance(each, radix_attention.RadixAttention)]
+    return sorted(layers, key=lambda layer: layer.layer_id)
 
 
 def new_backend(runner: ModelRunner) -> AttentionBackend:

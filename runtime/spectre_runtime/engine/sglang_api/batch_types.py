@@ -95,6 +95,8 @@ class ScheduleBatch(Protocol):
 class ForwardBatch(Protocol):
     forward_mode: ForwardMode
     batch_size: int
+    input_embeds: Tensor | None
+    replace_embeds: Tensor | None
     req_pool_indices: Tensor
     input_ids: Tensor
     positions: Tensor
@@ -125,8 +127,9 @@ class LogitsOutput(Protocol):
     hidden_states: Tensor | None
 
 
-@describes("managers.utils.GenerationBatchResult")
+@describes("managers.utils.GenerationBatchResult", unchecked=("spectre_drafts",))
 class BatchResult(Protocol):
+    spectre_drafts: list[list[int]]  # of a round
     logits_output: LogitsOutput
     next_token_ids: Tensor
     accept_lens: Tensor

@@ -1,6 +1,7 @@
 """The settings that SGLang has resolved for this process."""
 
 from collections.abc import Callable
+from typing import Any
 
 from sglang.srt import runtime_context
 from sglang.srt.environ import envs
@@ -22,6 +23,7 @@ get_serving: Callable[[], ServingConfig] = runtime_context.get_serving
 get_model: Callable[[], ModelSourceConfig] = runtime_context.get_model
 get_memory: Callable[[], MemoryConfig] = runtime_context.get_memory
 get_observability: Callable[[], ObservabilityConfig] = runtime_context.get_observability
+get_schedule: Callable[[], Any] = runtime_context.get_schedule
 get_parallel: Callable[[], ParallelContext] = runtime_context.get_parallel
 get_context: Callable[[], RuntimeContext] = runtime_context.get_context
 

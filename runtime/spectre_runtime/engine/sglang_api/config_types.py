@@ -65,6 +65,7 @@ class MemoryConfig(Protocol):
 @describes("arg_groups.fields.observability.Observability")
 class ObservabilityConfig(Protocol):
     enable_metrics: bool
+    tokenizer_metrics_allowed_custom_labels: list[str] | None
 
 
 @describes("arg_groups.fields.parallel.Parallel")

@@ -1,8 +1,12 @@
-"""Requests that the HTTP process sends to its own model."""
+"""Requests that the HTTP process itself starts or ends."""
+
+from http import HTTPStatus
 
 from fastapi import HTTPException
+from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.entrypoints import http_server
-from sglang.srt.managers.io_struct import GenerateReqInput
+from sglang.srt.managers.io_struct import AbortReq, GenerateReqInput
+from sglang.srt.managers.schedule_batch import FINISH_ABORT
 
 from spectre_runtime.engine.sglang_api.server_types import TokenizerManager
 
@@ -20,3 +24,14 @@ async def greedy_tokens(prompt: list[int], count: int, cache_salt: str) -> list[
     except HTTPException as error:  # its queue is full
         raise ValueError(error.detail) from None
     return list(replies[-1]["output_ids"])
+
+
+def fail_all_requests(message: str) -> int:
+    """Without waiting for the scheduler, which may be in a long pass. Returns how many."""
+    manager, status = tokenizer_manager(), HTTPStatus.SERVICE_UNAVAILABLE
+    reason = FINISH_ABORT(message, status, "ServiceUnavailableError").to_json()
+    rids = [rid for rid in manager.rid_to_state if not rid.startswith(HEALTH_CHECK_RID_PREFIX)]
+    for rid in rids:
+        manager._handle_abort_req(AbortReq(rid=rid, finished_reason=reason))
+    manager.abort_request(abort_all=True)
+    return len(rids)

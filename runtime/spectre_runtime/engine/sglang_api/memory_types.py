@@ -19,6 +19,7 @@ class ReqToTokenPool(Protocol):
 @describes("mem_cache.memory_pool.MambaPool")
 class StatePool(Protocol):
     size: int
+    mamba_cache: object
 
     def clear_slots(self, slots: Tensor) -> None: ...
     def copy_from(self, sources: Tensor, destinations: Tensor) -> None: ...

@@ -29,6 +29,14 @@ def state_table(runner: ModelRunner) -> HybridReqToTokenPool | None:
     return table if is_recurrent(runner.model_config) else None
 
 
+def fill_state_scratch(runner: ModelRunner, requests: int, value: float) -> None:
+    """Where a verification of so many requests keeps the state after each position."""
+    if (table := state_table(runner)) is not None:
+        scratch = getattr(table.mamba_pool.mamba_cache, "intermediate_ssm", None)
+        if scratch is not None:
+            scratch[:, :requests] = value
+
+
 def state_slots_per_request(runner: ModelRunner) -> int:
     """The most that SGLang takes for one running request, its cached checkpoints included."""
     return runner.kv_cache_configurator._calculate_mamba_ratio()

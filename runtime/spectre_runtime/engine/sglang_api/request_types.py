@@ -57,6 +57,7 @@ class Req(Protocol):
     rid: str
     cache_salt: str | None
     extra_key: str | None
+    lora_id: str | None
     origin_input_ids: MutableSequence[int]
     output_ids: MutableSequence[int]
     output_ids_through_stop: MutableSequence[int]
@@ -73,6 +74,8 @@ class Req(Protocol):
     to_finish: object | None  # the reason, once it is to be aborted
     finished_len: int | None
     reasoning_tokens: int
+    is_retracted: bool
+    spec_num_cap_tokens: int
     kv: ReqKvInfo
     time_stats: ReqTimeStats
     spectre_grammar_just_ended: bool

@@ -21,6 +21,7 @@ _TOKENIZER = "managers.tokenizer_manager.TokenizerManager"
 _CONTROL = "managers.tokenizer_control_mixin.TokenizerControlMixin"
 _GATED_DELTA = "layers.attention.linear.gdn_backend.GDNAttnBackend"
 _HYBRID = "layers.attention.hybrid_linear_attn_backend"
+_FLASHINFER = "layers.attention.flashinfer_backend"
 _DETOKENIZER = "managers.detokenizer_manager.DetokenizerManager"
 
 
@@ -39,6 +40,11 @@ class Seam(StrEnum):
     PROFILE = f"{_COMPONENTS}.profiler_manager.SchedulerProfilerManager._profile"
 
     # Requests and sampling
+    TAKE_REQUEST = f"{_SCHEDULER}.handle_generate_request"
+    ADMIT_REQUEST = "managers.schedule_policy.PrefillAdder.add_one_req"
+    PREFILL_ARGUMENTS = "model_executor.model_runner.ModelRunner._extend_forward_kwargs"
+    NEW_SAMPLING_INFO = "sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch"
+    LOAD_LOGIT_PROCESSOR = "sampling.custom_logit_processor.CustomLogitProcessor.from_str"
     UPDATE_FINISH_STATE = "managers.schedule_batch.Req.update_finish_state"
     BATCH_NEEDS_SYNC = "managers.schedule_batch.ScheduleBatch.grammar_needs_sync"
     APPLY_LOGITS_BIAS = "sampling.sampling_batch_info.SamplingBatchInfo.apply_logits_bias"
@@ -65,12 +71,16 @@ class Seam(StrEnum):
     GRAPH_SPEC_INPUT = f"{_GRAPHS}.get_spec_info"
     WARMUP_SPEC_INPUT = "speculative.spec_info.create_dummy_verify_input"
     MAX_LOGITS_ROWS = "model_executor.model_runner.ModelRunner.max_decode_logits_rows"
+    PLAN_FLASHINFER_PREFILL = f"{_FLASHINFER}.FlashInferIndicesUpdaterPrefill.call_begin_forward"
     MAMBA2_STATE_UPDATE = "layers.attention.mamba.mamba.selective_state_update"
 
     # Adapters and images
     LORA_SPECULATION_CHECK = "arg_groups.lora_hook.check_lora_speculative_compatibility"
     LORA_FROM_TENSORS = f"{_SCHEDULER}.load_lora_adapter_from_tensors"
     LORA_WRAP_LAYERS = f"{_LORA}.init_state"
+    LORA_READ_WEIGHTS = f"{_LORA}.load_lora_weights"
+    LORA_READ_TENSORS = f"{_LORA}.load_lora_weights_from_tensors"
+    LORA_BUILD_POOL = f"{_LORA}.init_memory_pool"
     LORA_GRAPH_BUFFERS = f"{_LORA}.init_decode_cuda_graph_batch_info"
     LORA_PREPARE_BATCH = f"{_LORA}.prepare_lora_batch"
     LORA_SHRINK_EXPERT_BUFFERS = f"{_LORA_BACKEND}.resize_cuda_graph_moe_buffers"
@@ -91,6 +101,7 @@ class Seam(StrEnum):
     QWEN3_NEXT_NORM = "models.qwen3_next.FusedRMSNormGated.forward"
 
     # Weights
+    LOAD_MODEL = "model_executor.model_runner.ModelRunner.load_model"
     LOAD_WEIGHTS_FROM_DISK = f"{_LOADER}.update_weights_from_disk"
     UPDATE_WEIGHTS_FROM_DISK = f"{_WEIGHTS}.update_weights_from_disk"
     UPDATE_WEIGHTS_FROM_IPC = f"{_WEIGHTS}.update_weights_from_ipc"
@@ -104,6 +115,10 @@ class Seam(StrEnum):
 
     # The HTTP process
     TOKENIZER_MANAGER_INIT = f"{_TOKENIZER}.__init__"
+    DECIDE_AUTH = "utils.auth.decide_request_auth"
+    HAS_FORCED_ADMIN_ROUTES = "utils.auth.app_has_admin_force_endpoints"
+    GENERATE = f"{_TOKENIZER}.generate_request"
+    SPECULATION_FIGURES = f"{_TOKENIZER}._calculate_spec_decoding_metrics"
     VALIDATE_REQUEST = f"{_TOKENIZER}._validate_one_request"
     RESPONSE_STREAM = f"{_TOKENIZER}._wait_one_response"
     IS_READY = f"{_TOKENIZER}.is_ready"

@@ -26,6 +26,7 @@ class ServerArgs(Protocol):
     api_key: str | None
     admin_api_key: str | None
     enable_metrics: bool
+    disable_hybrid_swa_memory: bool
     enable_hisparse: bool
     enable_two_batch_overlap: bool
     expert_distribution_recorder_mode: str | None
@@ -42,23 +43,30 @@ class TokenizerManager(Protocol):
     is_pause: bool
 
     def config_value(self, name: str) -> str | None: ...
+    def abort_request(self, *, abort_all: bool) -> None: ...
+    def _handle_abort_req(self, abort: object) -> None: ...
     def generate_request(self, obj: object, request: None) -> AsyncIterator[dict[str, Any]]: ...
 
 
 @describes("managers.io_struct.GenerateReqInput")
 class RequestInput(Protocol):
-    """A client's request, with the values that it sent. One for embeddings lacks the last group."""
+    """A client's request, with the values that it sent."""
 
     sampling_params: dict[str, Any]
+    lora_id: object | None
+    http_worker_ipc: object | None
     positional_embed_overrides: object | None
-
     stream: bool
-    session_params: object | None
-    input_embeds: object | None
+    session_params: dict[str, Any] | None
+    input_embeds: list[list[float]] | None
+    token_indices_to_pool: list[int] | None
+    multi_item_delimiter_indices: list[int] | None
+    custom_labels: dict[str, str] | None
     custom_logit_processor: object | None
-    top_logprobs_num: object | None
-    logprob_start_len: object | None
-    return_hidden_states: object | None
+    return_logprob: bool
+    token_ids_logprob: list[int] | None
+    top_logprobs_num: int
+    logprob_start_len: int
 
     def contains_mm_input(self) -> bool: ...
 

@@ -23,6 +23,7 @@ from spectre_runtime.engine.sglang_api.speculative import (
 from spectre_runtime.engine.target import reserved_kv
 from spectre_runtime.engine.target.algorithm import ChainVerifyInput, SpectreAlgorithm
 from spectre_runtime.engine.target.late_drafts import load_then_call_back
+from spectre_runtime.engine.target.reply_counts import count_drafts
 from spectre_runtime.engine.target.scheduler_bridge import SchedulerBridge
 from spectre_runtime.engine.target.stops import (
     check_token_by_token,
@@ -72,11 +73,12 @@ def _needs_current_tokens(original: Callable[..., bool], batch: ScheduleBatch) -
     return original(batch) or batch.sampling_info.has_custom_logit_processor
 
 
-def _wait_before_processing(
+def _process_result(
     original: Callable[..., None], scheduler: Scheduler, batch: ScheduleBatch, result: BatchResult
 ) -> None:
     if _bridge and (copied := getattr(result, "copy_done", None)) is not None:
         _bridge.await_device(copied)
+    count_drafts(batch, result)
     original(scheduler, batch, result)
 
 
@@ -122,7 +124,7 @@ def _warmup_input(
 HOOKS: Hooks = {
     Seam.SCHEDULER_INIT: _start,
     Seam.ON_IDLE: _idle,
-    Seam.PROCESS_RESULT: _wait_before_processing,
+    Seam.PROCESS_RESULT: _process_result,
     Seam.REPORT_DECODE_STATS: _log_true_accept_rate,
     Seam.MAX_LOGITS_ROWS: _logits_rows_for_every_width,
     Seam.RELEASE_KV: _release,

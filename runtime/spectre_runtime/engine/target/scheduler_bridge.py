@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from itertools import filterfalse
 from typing import Any
@@ -14,7 +14,7 @@ from msgspec import structs
 from spectre_runtime.engine.device import SPIN_S, Stopwatch
 from spectre_runtime.engine.pools import kv_tokens_in_use
 from spectre_runtime.engine.sglang_api.batch_types import DeviceEvent, ScheduleBatch
-from spectre_runtime.engine.sglang_api.config import get_exec
+from spectre_runtime.engine.sglang_api.config import get_exec, get_memory
 from spectre_runtime.engine.sglang_api.request_types import Req
 from spectre_runtime.engine.sglang_api.scheduler_types import Scheduler
 from spectre_runtime.engine.target.host_timer import HostTimer
@@ -46,6 +46,7 @@ class SchedulerBridge:
         self, scheduler: Scheduler, spec: TargetSpec, capabilities: TargetCapabilities
     ) -> None:
         self._scheduler = scheduler
+        self._lookup_across_clients = spec.lookup_across_clients
         capabilities = replace(
             capabilities, device=replica_device(spec), identity=replica_identity(spec)
         )
@@ -194,7 +195,7 @@ class SchedulerBridge:
         if reason is None:
             prompt = text_prompt(req, self._scheduler.model_config.vocab_size)
             max_len = len(prompt) + req.sampling_params.max_new_tokens
-            tenant = req.cache_salt, req.extra_key  # which names its adapter too
+            tenant = self._tenant(req)
             request = self._rounds.open([*prompt, *req.output_ids], len(prompt), max_len, tenant)
         elif not req.output_ids:  # else it was counted before its retraction
             totals = self._rounds.stats.totals
@@ -202,6 +203,16 @@ class SchedulerBridge:
             totals.plain_requests = counts | {reason: counts.get(reason, 0) + 1}
         self._requests[req] = request
         return request
+
+    def _tenant(self, req: Req) -> Hashable:
+        """Accepted drafts show in a stream's chunks, so sharing answers lets a client test guesses.
+
+        Only a salt that arrived permits it. A router that drops one then causes less sharing.
+        """
+        shares = req.cache_salt or self._lookup_across_clients
+        if not shares or get_memory().disable_radix_cache:
+            return None
+        return req.cache_salt, req.extra_key, req.lora_id
 
     def _track_pass(
         self,

@@ -14,6 +14,7 @@ from spectre_runtime.engine.fast_paths import MismatchError, tolerance
 from spectre_runtime.engine.fatal import fatal
 from spectre_runtime.engine.sglang_api.config import get_exec
 from spectre_runtime.engine.sglang_api.graphs import has_graphs
+from spectre_runtime.engine.sglang_api.recurrent import fill_state_scratch
 from spectre_runtime.engine.sglang_api.runner_types import TpWorker
 from spectre_runtime.engine.target.recurrent import RecurrentStates
 from spectre_runtime.engine.target.scratch_sequence import ScratchSequence, scratch_sequence
@@ -81,15 +82,18 @@ class StartupCheck:
             self._sequence.rewind(count)
             batch = batches.private_batch(runner, rows, [prefix_len] * count)
             last = to_device(chain[:1] * count, runner.device)
+            # Or a kernel that writes to the wrong place would find an earlier pass's right state.
+            fill_state_scratch(runner, count, torch.nan)
             self._verify.launch(batch, last, width, [chain[1:width]] * count)
             states.commit(batch, to_device([accepted] * count, runner.device, torch.int32), width)
             logits = batches.extend(runner, rows[-1:], [prefix_len + accepted], [[chain[accepted]]])
+            fill_state_scratch(runner, count, 0.0)
             error, allowed = float((logits[0] - expected).std() / expected.std()), tolerance(runner)
             if not error <= allowed:
                 fatal(
                     f"the recurrent state is wrong after a rollback at width {width} (error "
                     f"{error:.2f}, allowed {allowed}). "
-                    "Try --target-args '--linear-attn-backend triton'."
+                    "Try --target-args '--linear-attn-decode-backend triton --disable-cuda-graph'."
                 )
 
     def check_late_drafts(self, from_first_rank: Callable[[float], float]) -> None:

@@ -10,7 +10,7 @@ from spectre_runtime.engine.device import Stopwatch, describe_device
 from spectre_runtime.engine.fast_paths import or_fall_back
 from spectre_runtime.engine.fatal import fatal
 from spectre_runtime.engine.sglang_api.batch_types import BatchResult, ScheduleBatch
-from spectre_runtime.engine.sglang_api.config import get_memory, get_parallel
+from spectre_runtime.engine.sglang_api.config import get_parallel
 from spectre_runtime.engine.sglang_api.graphs import has_graphs
 from spectre_runtime.engine.sglang_api.hook_registry import install_hooks
 from spectre_runtime.engine.sglang_api.recurrent import is_recurrent, prepare_state_tracking
@@ -22,7 +22,7 @@ from spectre_runtime.engine.sglang_api.speculative import (
     record_stream_for_verify,
     set_target_worker,
 )
-from spectre_runtime.engine.target import recurrent
+from spectre_runtime.engine.target import flashinfer_window, recurrent
 from spectre_runtime.engine.target.algorithm import NextRoundInput
 from spectre_runtime.engine.target.host_seq_lens import HostSeqLens
 from spectre_runtime.engine.target.late_drafts import before_replay
@@ -35,6 +35,7 @@ from spectre_runtime.engine.target.startup_check import check_window_edge, start
 from spectre_runtime.engine.target.unsupported import model_refusal
 from spectre_runtime.engine.target.verify import LaunchedPass, VerifyPass
 from spectre_runtime.engine.target.width_backends import WidthBackends
+from spectre_runtime.engine.target.window_check import check_window_reach
 from spectre_runtime.rounds.assembly import TargetCapabilities
 from spectre_runtime.rounds.round import Round
 from spectre_runtime.telemetry.measurements import Costs
@@ -57,6 +58,8 @@ class SpeculativeWorker(BaseSpecWorker):
         self._states: RecurrentStates | None = None
         if is_recurrent(self.model_runner.model_config):
             install_hooks(recurrent.HOOKS)  # only here, since their modules take long to import
+        if self._device == "cuda" and self.model_runner.sliding_window_size is not None:
+            install_hooks(flashinfer_window.HOOKS)
         self.bridge: SchedulerBridge | None = None  # on rank 0 alone
 
     def clear_cache_pool(self) -> None:
@@ -81,6 +84,7 @@ class SpeculativeWorker(BaseSpecWorker):
         # Saved costs show that this setup has passed. A GPU's graphs are new at every start, and
         # timing its passes takes seconds and warms them.
         if costs is None or self._device != "cpu" or has_graphs(runner):
+            check_window_reach(self.target_worker, backends, self._verify)
             check_window_edge(self.target_worker, backends, self._verify)
             with startup_check(self.target_worker, backends, self._verify) as check:
                 check.check_verification()
@@ -101,7 +105,6 @@ class SpeculativeWorker(BaseSpecWorker):
                 costs,
                 has_graphs(runner),
                 fallbacks,
-                has_prefix_cache=not get_memory().disable_radix_cache,
             )
             self.bridge = SchedulerBridge(scheduler, spec, capabilities)
 
@@ -162,7 +165,7 @@ class SpeculativeWorker(BaseSpecWorker):
         result = launched.result
         sampled, lengths = self._sample(batch, launched)
         result.next_token_ids, result.accept_lens = sampled.flatten(), lengths.to(torch.int32)
-        result.speculative_num_draft_tokens = width
+        result.speculative_num_draft_tokens, result.spectre_drafts = width, launched.drafts
         result.new_seq_lens = batch.seq_lens + lengths
         result.next_draft_input = NextRoundInput(sampled.gather(1, lengths[:, None] - 1).flatten())
         if self._host_seq_lens:

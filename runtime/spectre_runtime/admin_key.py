@@ -1,0 +1,40 @@
+"""The admin key that a deployment generates when it is given only an API key.
+
+It lies in the run folder, where only the owner can read it, and the owner's clients find it there.
+"""
+
+import socket
+from contextlib import suppress
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+import psutil
+
+from spectre_runtime.telemetry.record import read_record, runs_folder
+
+KEY_FILE = "admin.key"
+
+
+def generated_admin_key(url: str) -> str | None:
+    """Only for a URL at which that deployment's own process listens, so no other gets the key."""
+    for path in runs_folder().glob(f"*/{KEY_FILE}"):
+        record = read_record(path.parent)
+        with suppress(OSError, ValueError, psutil.Error):
+            process = record.workers[0].process if record and record.workers else None
+            if process and _listens_at(process.pid, url):
+                return path.read_text().strip()
+    return None
+
+
+def _listens_at(pid: int, url: str) -> bool:
+    parts = urlsplit(url)
+    addresses = {
+        connection.laddr.ip
+        for connection in psutil.Process(pid).net_connections("tcp")
+        if connection.status == psutil.CONN_LISTEN and connection.laddr.port == (parts.port or 80)
+    }
+    if any(ip_address(address).is_unspecified for address in addresses):
+        addresses |= {each.address for nic in psutil.net_if_addrs().values() for each in nic}
+    return bool(addresses) and any(
+        found[4][0] in addresses for found in socket.getaddrinfo(parts.hostname, None)
+    )

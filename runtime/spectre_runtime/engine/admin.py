@@ -1,0 +1,56 @@
+"""Who may change a server through spectre's routes, and how those routes read and reply."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from fastapi import Request, Response
+
+from spectre_runtime.engine.sglang_api.auth import ADMIN_FORCE, Endpoint, auth_level
+from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.errors import SpectreError, UsageError
+from spectre_runtime.worker_spec import GENERATED_ADMIN_KEY_VARIABLE
+
+MAX_BODY_BYTES = 4096
+
+_generated_key = os.environ.pop(GENERATED_ADMIN_KEY_VARIABLE, None)
+
+
+def admin_route(endpoint: Endpoint) -> Endpoint:
+    """Once the server has any key, this route takes only the admin key."""
+    return auth_level(ADMIN_FORCE)(endpoint)
+
+
+def _decide(original: Callable[..., object], **facts: Any) -> object:
+    """No route of SGLang's has this level, so its own keep their meaning under one key."""
+    if facts["auth_level"] is ADMIN_FORCE and not facts["admin_api_key"]:
+        facts["admin_api_key"] = _generated_key
+    return original(**facts)
+
+
+def _needs_keys(*_: Any) -> bool:
+    """SGLang would check keys even on a server with none, and refuse every such route."""
+    return False
+
+
+async def read_body(request: Request) -> bytes:
+    body = b""
+    async for part in request.stream():
+        body += part
+        if len(body) > MAX_BODY_BYTES:
+            raise UsageError(
+                f"The request may take {MAX_BODY_BYTES} bytes. Send only what changes."
+            )
+    return body
+
+
+def json_reply(value: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+def error_reply(error: SpectreError) -> Response:
+    return json_reply({"error": str(error)}, 400 if isinstance(error, UsageError) else 409)
+
+
+HOOKS: Hooks = {Seam.DECIDE_AUTH: _decide, Seam.HAS_FORCED_ADMIN_ROUTES: _needs_keys}

@@ -1,0 +1,126 @@
+"""Checks at start-up which keys a verification sees, to the very token.
+
+One key too many among thousands hardly moves the logits. So the first window layer gets a huge
+value at position 0, and the pass runs with and without it. The values that the next layer stores
+then differ at exactly the positions that saw it, also when the pass is a graph's replay.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import cast
+
+import torch
+
+from spectre_runtime.engine import batches
+from spectre_runtime.engine.cpu.attention import by_head
+from spectre_runtime.engine.device import to_device
+from spectre_runtime.engine.fatal import fatal
+from spectre_runtime.engine.sglang_api.attention import attention_layers
+from spectre_runtime.engine.sglang_api.config import get_exec
+from spectre_runtime.engine.sglang_api.memory_types import SlidingWindowKvPool
+from spectre_runtime.engine.sglang_api.model_types import RadixAttention
+from spectre_runtime.engine.sglang_api.recurrent import is_recurrent
+from spectre_runtime.engine.sglang_api.runner_types import ModelRunner, TpWorker
+from spectre_runtime.engine.target.scratch_sequence import scratch_sequence
+from spectre_runtime.engine.target.verify import VerifyPass
+from spectre_runtime.engine.target.width_backends import WidthBackends
+
+_MARKER = 3e4  # it fits float16, and outweighs a window of ordinary values
+_LEAST_CHANGE = 0.02  # of a value's norm. Equal passes differ by rounding at most.
+_FIRST_TOKEN = 100
+
+
+class _MarkedKey:
+    """Position 0 of a private sequence. The pool is still all zeros, so it needs no prefill."""
+
+    def __init__(
+        self, runner: ModelRunner, row: int, layers: list[RadixAttention], is_by_head: bool
+    ) -> None:
+        self._runner, self._layers, self._is_by_head = runner, layers, is_by_head
+        self._slots = runner.req_to_token_pool.req_to_token[row].long()
+
+    def seen_by(self, run_pass: Callable[[], object], start: int, width: int) -> list[bool]:
+        """For each position of a pass that begins at `start`."""
+        (marked,) = self._values(self._layers[0], 0, 1)
+        following, stored = self._values(self._layers[1], start, width), []
+        for value in (min(_MARKER, torch.finfo(marked.dtype).max), 0.0):  # the last leaves no trace
+            marked.fill_(value)
+            run_pass()
+            stored.append(torch.stack([each.float().flatten() for each in following]))
+        change = (stored[0] - stored[1]).norm(dim=1) / stored[1].norm(dim=1)
+        return (~(change <= _LEAST_CHANGE)).tolist()  # an overflow counts as a change
+
+    def _values(self, layer: RadixAttention, start: int, count: int) -> list[torch.Tensor]:
+        """Views of the pool, one for each position."""
+        pool = cast(SlidingWindowKvPool, self._runner.token_to_kv_pool)
+        values, slots = pool.get_kv_buffer(layer.layer_id)[1], self._slots[start : start + count]
+        if self._is_by_head:
+            values = by_head(values).transpose(0, 1)
+        if self._runner.is_hybrid_swa and pool.layers_mapping[layer.layer_id][1]:
+            slots = pool.translate_loc_from_full_to_swa(slots)
+        return [values[slot] for slot in slots.tolist()]
+
+
+def check_window_reach(worker: TpWorker, backends: WidthBackends, verify: VerifyPass) -> None:
+    """Call before any other pass. It is skipped where no request can outgrow the window."""
+    runner, (_, allocator) = worker.model_runner, worker.get_memory_pool()
+    layers = attention_layers(runner.model)
+    reaches = [_last_position_to_see_the_first(runner, layer) for layer in layers[:-1]]
+    number, last = next(((n, reach) for n, reach in enumerate(reaches) if reach > 0), (0, 0))
+    length = last + 1 + backends.widths[-1]
+    fits = length + runner.page_size <= allocator.available_size()
+    if not (0 < last < runner.model_config.context_len - 1 and fits):
+        return
+    pair = layers[number : number + 2]
+    if is_recurrent(runner.model_config) or not all(_is_readable(runner, each) for each in pair):
+        return
+    with scratch_sequence(worker, length) as sequence:
+        rows = sequence.rows(1)
+        key = _MarkedKey(runner, rows[0], pair, backends.ragged)
+
+        def verified(start: int, width: int) -> list[bool]:
+            chain = [*range(_FIRST_TOKEN, _FIRST_TOKEN + width)]
+            first = to_device(chain[:1], runner.device)
+
+            def run_pass() -> None:
+                batch = batches.private_batch(runner, rows, [start])
+                verify.launch(batch, first, width, [chain[1:]])
+
+            return key.seen_by(run_pass, start, width)
+
+        prefill = partial(batches.extend, runner, rows, [last], [[_FIRST_TOKEN, _FIRST_TOKEN + 1]])
+        ordinary = key.seen_by(prefill, last, 2)
+        if ordinary[1] and pair[0].use_irope:
+            return  # this backend has no chunks, in plain SGLang either
+        widest = backends.widths[-1]
+        for width in (1, 2, widest) if backends.ragged else backends.widths:
+            inside, outside = verified(last, width), verified(last + 1, width)
+            if any(inside[1:] + outside) or (ordinary[0] and not inside[0]):
+                _refuse(width)
+
+
+def _last_position_to_see_the_first(runner: ModelRunner, layer: RadixAttention) -> int:
+    """Or a number below 1, for a layer of full attention."""
+    if layer.use_irope and runner.attention_chunk_size:
+        return runner.attention_chunk_size - 1
+    return (layer.sliding_window_size or 0) if runner.sliding_window_size else 0
+
+
+def _is_readable(runner: ModelRunner, layer: RadixAttention) -> bool:
+    """Not in a layout by pages, nor packed into four bits."""
+    if runner.use_mla_backend:
+        return False
+    values = runner.token_to_kv_pool.get_kv_buffer(layer.layer_id)[1]
+    return (
+        values.dim() == 3 and values.is_floating_point() and values.dtype == runner.kv_cache_dtype
+    )
+
+
+def _refuse(width: int) -> None:
+    backend = get_exec().kernel.attention_backend
+    other = "flashinfer" if backend == "triton" else "triton"
+    fatal(
+        f"verification at width {width} sees other keys than the model's window holds, on the "
+        f"{backend} attention backend. Try --target-args '--attention-backend {other}' or "
+        "--target-args '--disable-cuda-graph'."
+    )

@@ -1,0 +1,89 @@
+"""Refuses a checkpoint that does not fit, before an update from disk has written any weight."""
+
+import logging
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from spectre_runtime.engine.sglang_api.runner_types import ModelRunner, WeightLoader
+from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.sglang_api.weights import checkpoint_shapes
+
+Shapes = dict[str, tuple[int, ...]]
+
+_UNREAD = re.compile(r"(^|\.)mtp[._]|rotary_emb\.")  # a checkpoint may leave these out
+_LAYER = re.compile(r"\blayers\.(\d+)\.")
+
+_served: Shapes = {}  # as the server started, since that folder may be written over later
+
+logger = logging.getLogger(__name__)
+
+
+def misfit(served: Shapes, offered: Shapes) -> str | None:
+    for name in sorted(served.keys() & offered.keys()):
+        if served[name] != offered[name]:
+            return f"its {name} has the shape {offered[name]}, not {served[name]}"
+    missing, extra = served.keys() - offered.keys(), offered.keys() - served.keys()
+    sizes = [sum(map(math.prod, shapes.values())) for shapes in (served, offered)]
+    if sizes[0] == sizes[1] and _layers(served) == _layers(offered):
+        return None  # the same weights, though a library may have renamed or fused them
+    if missing:
+        return f"it lacks {len(missing)} of the model's weights, such as {min(missing)}"
+    return f"it has more layers, as in {max(extra)}" if _layers(offered) > _layers(served) else None
+
+
+def _layers(shapes: Shapes) -> set[str]:
+    return {layer for name in shapes for layer in _LAYER.findall(name)}
+
+
+def _needed_shapes(config: Any, path: str) -> Shapes:
+    """Without the tensors that the model does not read."""
+    text = config.hf_text_config
+    first = getattr(text, "num_hidden_layers", 0)
+    heads = range(first, first + (getattr(text, "num_nextn_predict_layers", 0) or 0))
+    is_tied = getattr(config.hf_config, "tie_word_embeddings", False)
+    return {
+        name: shape
+        for name, shape in checkpoint_shapes(path, config.revision).items()
+        if not _UNREAD.search(name)
+        and not any(int(layer) in heads for layer in _LAYER.findall(name))
+        and not (is_tied and name.endswith("lm_head.weight"))
+    }
+
+
+def _remember_shapes(original: Callable[..., None], runner: ModelRunner) -> None:
+    original(runner)
+    try:
+        _served.update(_needed_shapes(runner.model_config, runner.model_config.model_path))
+    except Exception as error:  # such as with --load-format dummy
+        logger.warning("Weight updates will not be checked against this model (%s)", error)
+
+
+def _update_if_it_fits(
+    original: Callable[..., tuple[bool, str]],
+    updater: WeightLoader,
+    path: str,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[bool, str]:
+    served = updater.model_config.model_path
+    try:
+        cause = misfit(_served, _needed_shapes(updater.model_config, path)) if _served else None
+    except Exception as error:  # each format's reader has errors of its own
+        cause = f"it cannot be read: {error}"
+    if cause:
+        return False, f"{path} does not fit this model: {cause}. The weights are unchanged."
+    try:
+        success, message = original(updater, path, *args, **kwargs)
+    except Exception as error:  # SGLang rolls back by loading the new path again, which fails too
+        restored, message = original(updater, served, "auto")
+        if not restored:
+            raise RuntimeError(message) from error
+        return False, f"{path} failed to load ({error!r}). Loaded {served} again."
+    if not success:
+        updater.model_config.model_path = served
+    return success, message
+
+
+HOOKS: Hooks = {Seam.LOAD_MODEL: _remember_shapes, Seam.LOAD_WEIGHTS_FROM_DISK: _update_if_it_fits}

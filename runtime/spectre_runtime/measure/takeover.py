@@ -1,0 +1,57 @@
+"""A measurement's hold on a deployment: nobody else uses it, and its changes cannot outlive it."""
+
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from spectre_runtime.client import Client, Lease
+from spectre_runtime.errors import SpectreError, UsageError
+
+WATCH_S = 1.0
+LEASE_S = 10.0
+_RENEW_EVERY_S = 2.0
+
+
+def in_use_error(url: str) -> UsageError:
+    return UsageError(
+        f"Other clients are using {url}. A measurement would change its mode and flush its cache "
+        "under them. Wait until it is idle, or pass --force."
+    )
+
+
+def require_idle(client: Client) -> None:
+    before = client.status()
+    time.sleep(WATCH_S)
+    after = client.status()
+    # A health check may show in one of the two, and is not counted in the tokens.
+    is_loaded = all(each.target.running or each.target.queued for each in (before, after))
+    if is_loaded or after.totals.tokens > before.totals.tokens:
+        raise in_use_error(client.url)
+
+
+@contextmanager
+def leased_settings(client: Client) -> Iterator[None]:
+    """The target undoes this client's changes when the block ends, or when this process dies."""
+    lease_id, done = secrets.token_hex(8), threading.Event()
+
+    def keep_renewing() -> None:
+        while not done.wait(_RENEW_EVERY_S):
+            with suppress(SpectreError):  # the next change reports a lapse
+                client.renew_lease(Lease(lease_id, LEASE_S))
+
+    client.renew_lease(Lease(lease_id, LEASE_S, is_new=True))
+    client.lease = lease_id
+    threading.Thread(target=keep_renewing, daemon=True).start()
+    try:
+        yield
+    except BaseException:
+        with suppress(SpectreError):  # the first failure is the one to report
+            client.renew_lease(Lease(lease_id, 0))
+        raise
+    else:
+        client.renew_lease(Lease(lease_id, 0))
+    finally:
+        done.set()
+        client.lease = None

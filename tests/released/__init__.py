@@ -1,1 +1,0 @@
-"""What the first release offered and wrote, and a way to run it."""

@@ -1,0 +1,26 @@
+"""Faults of GPU kernels, planted in the CPU's. Each must stop the start."""
+
+import pytest
+
+from tests.servers.harness import command
+from tests.servers.tiny_families import family_pair
+
+# The context is shorter than two windows, and one key among so many hardly moves a logit.
+LONG_WINDOW = {"sliding_window": 900, "max_position_embeddings": 1024}
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("family", "shape", "fault", "words"),
+    [
+        ("gemma3_text", LONG_WINDOW, "wide window", "at width 2 sees other keys"),
+        ("qwen3_5_text", {}, "stride", "the recurrent state is wrong after a rollback"),
+    ],
+)
+def test_a_start_stops_at_a_planted_fault(tmp_path, family, shape, fault, words):
+    target, _ = family_pair(tmp_path, family, **shape)
+    with command("up", "--target", target, "--no-draft", "--device", "cpu", probe=[fault]) as start:
+        with pytest.raises(AssertionError):
+            start.await_ready()
+        assert start.process.returncode == 1
+        assert words in " ".join(start.errors.split())
