@@ -7,11 +7,14 @@ from random import Random
 import httpx
 
 from tests.servers.harness import at_once, meanwhile
+from tests.servers.tiny_models import HIDDEN
 
 PROMPT = [21, 22, 23, 24, 25]
 TOKENS = 6
 SAMPLING = {"max_new_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
 MESSAGES = [{"role": "user", "content": "Hi"}]
+OVERRIDDEN = {"query": [5, 6], "items": [[7]], "label_token_ids": [5]}
+OVERRIDDEN |= {"embed_override_token_id": 5, "query_embed_overrides": [[0.5] * HIDDEN]}
 EMPTY = [None, "", [], {}, [[]], [None], [""], [{}]]
 NUMBERS = [0, 1, 2, -1, -9, 2**31, 2**63, 10**30, 0.5, 1e-300, 3e38, 1e300, float("nan")]
 OTHERS = [True, False, "2", "(", "\ud800", "a\0b", "x" * 999]
@@ -49,6 +52,7 @@ def valid_calls(server):
         ("/api/chat", options | {"messages": MESSAGES}),
         ("/api/generate", options | {"prompt": "Hi"}),
         ("/v1/score", {"query": "Hi", "items": ["a", "b"], "label_token_ids": [5]}),
+        ("/v1/score", OVERRIDDEN),
         ("/open_session", opening),
         ("/close_session", {"session_id": "absent"}),
         ("/load_lora_adapter", {"lora_name": "odd", "lora_path": "/absent"}),

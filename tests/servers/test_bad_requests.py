@@ -98,6 +98,13 @@ def test_embeddings_are_answered_beside_token_ids(up, pair):
     assert up.status().totals.plain_requests["input_embeddings"] >= 3
 
 
+def test_a_scores_embeddings_are_checked_too(up):
+    up.http.post("/v1/score", json=odd_requests.OVERRIDDEN).raise_for_status()
+    narrow = odd_requests.OVERRIDDEN | {"query_embed_overrides": [[1.0, 2.0]]}
+    reply = up.http.post("/v1/score", json=narrow)
+    assert (reply.status_code, "needs 64 numbers" in reply.text) == (400, True), reply.text
+
+
 @pytest.mark.parametrize("fault", ["raises", "exits", "nan", "shape", "unreadable"])
 def test_a_logit_processor_that_fails_ends_only_its_own_request(up, pair, fault):
     import dill

@@ -14,6 +14,7 @@ from tests.differential.mix import Case as Calls
 from tests.differential.mix import Outcome, compare
 from tests.differential.servers import FLAGS, both_servers, scripted_pair
 from tests.servers.harness import ONE_CORE_EACH, deployment, model_accepted
+from tests.servers.odd_requests import OVERRIDDEN
 from tests.servers.tiny_vision import (
     IMAGE,
     PROJECTIONS,
@@ -102,6 +103,12 @@ def test_requests_speculate_with_and_without_images(up, mode, cases):
     assert after.drafted - before.drafted > after.accepted - before.accepted
     assert not after.plain_requests
     up.await_empty_kv()
+
+
+def test_embeddings_are_refused_by_a_model_that_cannot_read_them(up):
+    reply = up.http.post("/v1/score", json=OVERRIDDEN)
+    assert (reply.status_code, "takes no embeddings" in reply.text) == (400, True), reply.text
+    assert_right(up, TEXTS)
 
 
 def test_the_answer_depends_on_the_image(up):

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import msgspec
 import pytest
@@ -188,11 +189,11 @@ def test_profile_sweeps_predicts_and_saves(spectre, tiny, capsys):
 @pytest.mark.parametrize("line", ["bench --num-prompts 1 --max-tokens 4", "profile --batch 1"])
 def test_a_server_with_other_clients_is_not_measured(spectre, tiny, line):
     with meanwhile(lambda: tiny.tokens("Hi", 50)):
-        before = tiny.status().totals.rounds["plain"]
+        began = time.time()
         refused = spectre(line)
         errors = refused.communicate(timeout=100)[1]
         assert (refused.returncode, "--force" in errors) == (2, True)
-        assert tiny.status().totals.rounds["plain"] == before
+        assert not [e for e in tiny.status().events if e.kind == "settings" and e.time > began]
 
 
 def test_force_measures_beside_other_clients(spectre, tiny):

@@ -16,6 +16,8 @@ from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 Processor = Callable[[torch.Tensor, list[Any]], torch.Tensor]
 Row = tuple[Req, Any]  # a request and its `custom_params`
 
+_is_building_a_batch = False
+
 logger = logging.getLogger(__name__)
 
 
@@ -23,13 +25,20 @@ def _name_the_requests(
     original: Callable[..., SamplingBatchInfo], cls: type, batch: ScheduleBatch, *args: Any
 ) -> SamplingBatchInfo:
     """SGLang keeps this list in step with the batch, and hands each processor its rows of it."""
-    info = original(cls, batch, *args)
+    global _is_building_a_batch
+    _is_building_a_batch = True
+    try:
+        info = original(cls, batch, *args)
+    finally:
+        _is_building_a_batch = False
     if info.custom_params is not None:
         info.custom_params = list(zip(batch.reqs, info.custom_params, strict=True))
     return info
 
 
 def _contained(original: Callable[..., Processor], *args: Any) -> Processor:
+    if not _is_building_a_batch:  # the HTTP process loads one to look at its class
+        return original(*args)
     load = cache(lambda: original(*args))  # loading runs the client's code too
 
     def process(logits: torch.Tensor, rows: list[Row]) -> torch.Tensor:

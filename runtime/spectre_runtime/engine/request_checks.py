@@ -14,6 +14,7 @@ from fastapi import FastAPI, Request, Response
 
 from spectre_runtime.engine.admin import json_reply
 from spectre_runtime.engine.declared_types import DeclaredTypes
+from spectre_runtime.engine.input_embeds import embeddings_refusal
 from spectre_runtime.engine.sglang_api.config import get_memory, get_observability, get_schedule
 from spectre_runtime.engine.sglang_api.requests import (
     GenerateRequest,
@@ -23,6 +24,7 @@ from spectre_runtime.engine.sglang_api.requests import (
     pickles_requests,
     refuse_request,
 )
+from spectre_runtime.engine.sglang_api.scheduler_types import Scheduler
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 from spectre_runtime.engine.sglang_api.server_types import RequestInput, TokenizerManager
 
@@ -124,15 +126,13 @@ def _check_prompt(
     length = len(obj.input_embeds or input_ids or ())
     if not (length or (obj.session_params or {}).get("id")):
         raise ValueError("The prompt has no tokens. Send at least one.")
-    for row in obj.input_embeds or ():
-        if len(row) != config.hidden_size or not all(abs(x) <= MAX_EMBEDDING_VALUE for x in row):
-            raise ValueError(
-                f"Each row of input_embeds needs {config.hidden_size} numbers, from "
-                f"{-MAX_EMBEDDING_VALUE:g} to {MAX_EMBEDDING_VALUE:g}."
-            )
-    overrides = obj.positional_embed_overrides
+    overrides: Any = obj.positional_embed_overrides  # which /v1/score builds
     if not (overrides is None or hasattr(overrides, "reconstruct")):
         raise ValueError("positional_embed_overrides cannot be sent as JSON. Leave it out.")
+    _check_embeddings("input_embeds", obj.input_embeds or (), config.hidden_size)
+    _check_embeddings(
+        "embed_overrides", overrides.embeds.tolist() if overrides else (), config.hidden_size
+    )
     _check_indices("multi_item_delimiter_indices", obj.multi_item_delimiter_indices or (), length)
     if obj.token_indices_to_pool is not None:
         _check_pooling(obj, length)
@@ -140,6 +140,15 @@ def _check_prompt(
     _check_range("logprob_start_len", obj.logprob_start_len, -1, _INT32_MAX)
     obj.custom_logit_processor = obj.custom_logit_processor or None
     _check_sampling(obj, config.vocab_size)
+
+
+def _check_embeddings(field: str, rows: Collection[list[float]], width: int) -> None:
+    for row in rows:
+        if len(row) != width or not all(abs(value) <= MAX_EMBEDDING_VALUE for value in row):
+            raise ValueError(
+                f"Each row of {field} needs {width} numbers, from "
+                f"{-MAX_EMBEDDING_VALUE:g} to {MAX_EMBEDDING_VALUE:g}."
+            )
 
 
 def _check_pooling(obj: RequestInput, length: int) -> None:
@@ -184,9 +193,12 @@ def _check_range(field: str, value: float | None, low: float, high: float) -> No
 
 
 def _take_or_refuse(
-    original: Callable[..., None], scheduler: object, request: object, **options: Any
+    original: Callable[..., None], scheduler: Scheduler, request: object, **options: Any
 ) -> None:
     """In the scheduler, for what depends on its state, such as a session's earlier turns."""
+    if reason := embeddings_refusal(scheduler.tp_worker.model_runner.model, request):
+        refuse_request(scheduler, request, reason)
+        return
     try:
         original(scheduler, request, **options)
     except (RuntimeError, ValueError, *_BAD_INPUT) as error:

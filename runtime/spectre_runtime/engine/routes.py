@@ -1,6 +1,5 @@
 """Status, settings and metrics on a worker's own HTTP server, under its keys."""
 
-import asyncio
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,8 +22,6 @@ from spectre_runtime.telemetry.record import DeploymentRecord, read_record
 from spectre_runtime.telemetry.snapshot import RECENT_EVENTS, Snapshot
 from spectre_runtime.transport.status_socket import read_status
 from spectre_runtime.worker_spec import TargetSpec
-
-_LAST_EVENTS_S = 0.5  # for the streams that are cut to send their error
 
 
 def add_routes(spec: TargetSpec) -> None:
@@ -61,9 +58,7 @@ def add_cut_route() -> None:
     @admin_route
     async def cut_requests() -> int:
         """For the supervisor, which is about to kill this server."""
-        count = fail_all_requests("The server stopped before this request finished. Send it again.")
-        await asyncio.sleep(_LAST_EVENTS_S if count else 0)
-        return count
+        return fail_all_requests("The server stopped before this request finished. Send it again.")
 
 
 def _add_status_routes(snapshot: Callable[[], AnySnapshot | None]) -> None:

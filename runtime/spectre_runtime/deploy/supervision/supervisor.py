@@ -29,6 +29,7 @@ from spectre_runtime.telemetry.snapshot import RECENT_EVENTS, Event
 from spectre_runtime.transport.drain_socket import DRAIN_TIMEOUT_S, ask_to_drain
 
 TICK_S = 0.2
+_LAST_EVENTS_S = 0.5  # for the streams that are cut to send their error
 
 
 class Supervisor:
@@ -205,6 +206,7 @@ class Supervisor:
             if supervised.is_serving and (count := supervised.cut_requests()):
                 self._cut_requests += count
                 self._report(f"Cut {count} of the {supervised.plan.name}'s requests short")
+                time.sleep(_LAST_EVENTS_S)
             supervised.stop()
 
     def _await_targets(self, link: str, deadline: float) -> None:

@@ -19,17 +19,17 @@ def rehearse_loading(manager: Any, lora_id: str) -> None:
     pool.load_lora_weight_to_buffer(lora_id, 0, manager.loras[lora_id], *modules)
 
 
-def oversized_weight(manager: Any, lora_id: str) -> str | None:
-    """SGLang cuts each rank's part out of a weight, and so would cut a wider model's to size."""
+def misshapen_weight(manager: Any, lora_id: str) -> str | None:
+    """Each rank sees only the part that SGLang cuts out for it, which another model's may fill."""
     for number, layer in enumerate(manager.loras[lora_id].layers):
         for name, weight in layer.weights.items():
             with suppress(ValueError, NotImplementedError):  # not a module that it serves
                 module = utils.get_target_module_name(name, manager.target_modules)
                 config, model = manager.memory_pool.base_hf_config, manager.base_model
                 inputs, outputs = utils.get_hidden_dim(module, config, model, number)
-                size, most = (
+                size, due = (
                     (weight.shape[-1], inputs) if "lora_A" in name else (len(weight), outputs)
                 )
-                if size > most and "expert" not in name:
+                if size != due and "expert" not in name:
                     return name
     return None

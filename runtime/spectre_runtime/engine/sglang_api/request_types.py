@@ -70,6 +70,7 @@ class Req(Protocol):
     custom_logit_processor: str | None
     multimodal_inputs: MediaInputs | None
     input_embeds: object | None
+    multi_item_delimiter_indices: object | None
     is_prefill_only: bool
     to_finish: object | None  # the reason, once it is to be aborted
     finished_len: int | None

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from spectre_runtime.engine.fatal import fatal
-from spectre_runtime.engine.sglang_api.lora import oversized_weight, rehearse_loading
+from spectre_runtime.engine.sglang_api.lora import misshapen_weight, rehearse_loading
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 
 
 def _misfit(manager: Any, ref: Any) -> str | None:
     try:
         rehearse_loading(manager, ref.lora_id)
-        if name := oversized_weight(manager, ref.lora_id):
-            raise ValueError(f"{name} is too wide")
+        if name := misshapen_weight(manager, ref.lora_id):
+            raise ValueError(f"{name} has another shape")
     except (AssertionError, RuntimeError, ValueError, LookupError) as error:
         cause = str(error).rstrip(".")
         return f"adapter {ref.lora_name} does not fit this model ({cause}). Use one made for it."

@@ -51,7 +51,8 @@ def scratch_sequence(worker: TpWorker, length: int) -> Iterator[ScratchSequence]
     hybrid = state_table(runner)
     rows = table.alloc_rows(table.size if hybrid else 1)
     on_device = to_device(rows, runner.device)
-    table.req_to_token[on_device, : len(slots)] = slots.to(table.req_to_token.dtype)
+    in_row = slots[: table.req_to_token.shape[1]]  # its last page may reach past the row
+    table.req_to_token[on_device, : len(in_row)] = in_row.to(table.req_to_token.dtype)
     states = hybrid.mamba_allocator.alloc(len(rows)) if hybrid else None
     if hybrid and states is not None:
         hybrid.req_index_to_mamba_index_mapping[on_device] = states.to(torch.int32)
