@@ -21,6 +21,7 @@ ON_BOTH_SERVERS = [
     (*_generate({"stop_token_ids": [-3], "min_new_tokens": 2}), "-3"),
     (*_generate(return_logprob=True, top_logprobs_num=VOCABULARY + 1), "top_logprobs_num"),
     (*_generate(return_logprob=True, logprob_start_len=-7), "logprob_start_len"),
+    (*_generate({"stop_regex": "["}), "unterminated"),
     (*_generate({"top_k": 2**40}), "top_k"),
     (*_generate({"logit_bias": {"5": 1e300}}), "logit_bias"),
     (*_generate(return_hidden_states=[]), "return_hidden_states"),

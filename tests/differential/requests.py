@@ -192,7 +192,7 @@ def malformed(client, random):
             {"max_new_tokens": 99999},
             {"max_new_tokens": -1},
             {"min_new_tokens": 9, "max_new_tokens": 3},
-            {"stop_regex": "["},
+            {"min_p": 2},
         ]
     )
     params = wrong | {"temperature": 0}

@@ -29,9 +29,10 @@ class DeclaredTypes:
             self._adapters[name] = TypeAdapter(self._types[name])
         try:
             # 5.0 passes for 5 and 1 for true, as in SGLang. Text passes for no number.
-            value = self._adapters[name].validate_python(value, strict=isinstance(value, str))
-            msgspec.msgpack.encode(value, enc_hook=lambda _: None)
-            return value
+            typed = self._adapters[name].validate_python(value, strict=isinstance(value, str))
+            msgspec.msgpack.encode(typed, enc_hook=lambda _: None)
+            # SGLang's messages quote a whole number as it was sent.
+            return value if type(value) is int and type(typed) is float else typed
         except ValidationError as error:
             why = error.errors()[0]["msg"]
         except (OverflowError, UnicodeEncodeError, RecursionError):
