@@ -15,7 +15,8 @@ REPO = "Qwen/Qwen3-VL-32B-Instruct"
 SHARDS = [f"model-{number:05}-of-00004.safetensors" for number in range(1, 5)]
 INDEX = "model.safetensors.index.json"
 SMALL = ["tokenizer.json", "tokenizer_config.json", "preprocessor_config.json"]
-FILES = dict.fromkeys([*SHARDS, *SMALL, "chat_template.jinja"], "{}") | {
+SPARE = ["merges.txt", "convert.py"]
+FILES = dict.fromkeys([*SHARDS, *SMALL, "chat_template.jinja", *SPARE], "{}") | {
     "config.json": json.dumps(QWEN3_VL_32B),
     INDEX: json.dumps({"weight_map": dict(zip("abcd", SHARDS, strict=True))}),
 }
@@ -72,6 +73,11 @@ def test_offline_a_whole_cache_serves(cache_without, hub):
     cache_without([])
     hub(unplugged)
     assert fetched() == FILES.keys()
+
+
+def test_files_that_serving_does_not_read_may_stay_missing(cache_without):
+    cache_without(SPARE)
+    assert fetched() == FILES.keys() - SPARE
 
 
 def test_a_folder_with_some_shards_and_no_index_is_refused(tmp_path):

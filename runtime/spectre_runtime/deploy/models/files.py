@@ -14,6 +14,7 @@ from spectre_runtime.deploy.models.classes import check_class
 from spectre_runtime.deploy.models.config import leaves_out_defaults
 from spectre_runtime.deploy.models.names import folder_has_no_revision, hub_id, split_revision
 from spectre_runtime.deploy.models.needed_files import (
+    essential_files,
     listing,
     missing_small_files,
     missing_weights,
@@ -78,10 +79,9 @@ def _from_hub(repo: str, revision: str | None) -> Model:
 
 def _lacking(repo: str, folder: Path) -> list[str]:
     """Only the hub's listing shows that a chat template, say, was never fetched."""
-    present = _names(folder)
+    present, config = _names(folder), read_json(folder / "config.json")
     if listed := listing(repo, folder):
-        return sorted({*small_files(listed), *weight_files(listed)} - {*present})
-    config = read_json(folder / "config.json")
+        return sorted({*essential_files(listed, config), *weight_files(listed)} - {*present})
     return [*_missing_weights(folder), *missing_small_files(present, config)]
 
 

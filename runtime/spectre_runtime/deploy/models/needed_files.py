@@ -22,6 +22,23 @@ def small_files(names: Iterable[str]) -> list[str]:
     return [n for n in names if n.endswith(_SMALL) and not n.endswith(_TRAINING_RECORDS)]
 
 
+def essential_files(names: Collection[str], config: Mapping[str, object]) -> list[str]:
+    """The small files without which answers may differ. A read-only cache may lack the others."""
+    endings = [
+        "_config.json",
+        "chat_template.jinja",
+        "chat_template.json",
+        "safetensors.index.json",
+    ]
+    if "tokenizer.json" in names:
+        endings.append("tokenizer.json")
+    else:
+        endings += [*_VOCABULARIES, "merges.txt", "added_tokens.json", "special_tokens_map.json"]
+    if "auto_map" in config:
+        endings.append(".py")
+    return [name for name in names if name.endswith(tuple(endings))]
+
+
 def weight_files(names: Collection[str]) -> list[str]:
     """One copy of the weights: some repositories hold them in two or three formats."""
     tensors = [name for name in names if name.endswith(".safetensors")]
