@@ -32,10 +32,11 @@ class Started(NamedTuple):
     plain_answers: tuple  # without and with penalties
 
 
-def answers(server, prompts, tokens=TOKENS, **sampling):
+def answers(server, prompts, tokens=TOKENS, salt=None, **sampling):
     """In one request, so that they form one batch."""
     sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True, **sampling}
-    reply = server.http.post("/generate", json={"input_ids": prompts, "sampling_params": sampling})
+    body = {"input_ids": prompts, "sampling_params": sampling, "cache_salt": salt}
+    reply = server.http.post("/generate", json=body)
     return [answer["output_ids"] for answer in reply.raise_for_status().json()]
 
 
@@ -182,10 +183,10 @@ def test_the_drafters_own_answers_survive_its_bursts(gpu, plain):
 
 def test_lookup_drafts_fill_rolled_back_rows_of_passes_prepared_ahead(gpu, plain):
     gpu.set(mode="parallel", gamma=4, lookup=True)
-    (first,) = answers(gpu, PROMPTS[:1], 2 * TOKENS)
+    (first,) = answers(gpu, PROMPTS[:1], 2 * TOKENS, "one client")
     before = gpu.status().totals.sources["lookup"].accepted
     with watching(gpu) as (rounds, _):
-        assert answers(gpu, PROMPTS[:1], 2 * TOKENS) == [first]
+        assert answers(gpu, PROMPTS[:1], 2 * TOKENS, "one client") == [first]
     assert first[:TOKENS] == plain[0][0]
     assert gpu.status().totals.sources["lookup"].accepted > before
     assert {(done["replays"], done["eager"]) for done in rounds} == {(1, 0)}

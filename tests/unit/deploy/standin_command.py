@@ -16,7 +16,8 @@ def pause_at(step):
 
 pause_at("importing")
 
-from spectre_cli import app, launch  # noqa: E402
+from spectre_cli import app  # noqa: E402
+from spectre_cli.deployment import launch  # noqa: E402
 from spectre_runtime.control.tuning import Tuning  # noqa: E402
 from spectre_runtime.deploy import ports, runs  # noqa: E402
 from spectre_runtime.deploy.command import Secrets, WorkerCommand  # noqa: E402
