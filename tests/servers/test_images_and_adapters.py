@@ -73,6 +73,7 @@ def answers(up, cases, tokens=32):
     body = {
         "text": [case.text for case in cases],
         "lora_path": [case.adapter for case in cases],
+        "cache_salt": "one client",  # so that lookup may draft from an earlier answer
         "sampling_params": {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True},
     }
     if any(case.images for case in cases):

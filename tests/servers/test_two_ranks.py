@@ -92,9 +92,9 @@ def test_a_drafter_frozen_again_and_again_splits_no_ranks(two_ranks, kind):
 def test_lookup_drafts_reach_every_rank(two_ranks):
     two_ranks.set(mode="auto", lookup=True)
     try:
-        first = two_ranks.tokens(PROMPTS[1], 40)
+        first = two_ranks.tokens(PROMPTS[1], 40, cache_salt="one client")
         before = two_ranks.status().totals.sources["lookup"].accepted
-        assert two_ranks.tokens(PROMPTS[1], 40) == first
+        assert two_ranks.tokens(PROMPTS[1], 40, cache_salt="one client") == first
     finally:
         two_ranks.set(lookup=False)
     assert two_ranks.status().totals.sources["lookup"].accepted > before + 20
