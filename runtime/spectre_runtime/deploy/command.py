@@ -44,6 +44,11 @@ class Secrets(Struct, frozen=True):
     admin_api_key: str | None = None
     generated_admin_key: str | None = None  # for spectre's routes, if there is only an API key
 
+    @property
+    def key_for_changes(self) -> str | None:
+        """The one that spectre's own routes take."""
+        return self.admin_api_key or self.generated_admin_key
+
     def __repr__(self) -> str:
         return "Secrets(...)"
 

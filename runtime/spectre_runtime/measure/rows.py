@@ -51,12 +51,6 @@ def user_prompt(text: str) -> Prompt:
     return [{"role": "user", "content": text}]
 
 
-def prompt_from_row(row: object) -> Prompt | None:
-    """The first request of a row, or None if it has nothing to send."""
-    conversation = conversation_from_row(row)
-    return conversation.prompt if conversation else None
-
-
 def conversation_from_row(
     row: object, column: str | None = None, category_column: str | None = None
 ) -> Conversation | None:

@@ -80,7 +80,7 @@ class Readiness:
         with httpx.Client(headers=auth_headers(self._keys.api_key), trust_env=False) as http:
             self._await_servers(http)
             if self._plan.front.role == "target":
-                admin_key = self._keys.admin_api_key or self._keys.generated_admin_key
+                admin_key = self._keys.key_for_changes
                 client = Client(self._plan.front.url, self._keys.api_key, admin_api_key=admin_key)
                 with closing(client):
                     if self._await_drafters(client):

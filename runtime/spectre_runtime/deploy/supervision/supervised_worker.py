@@ -99,8 +99,7 @@ class SupervisedWorker:
 
     def cut_requests(self) -> int:
         """End its requests in flight with an error, and return how many there were."""
-        key = self._secrets.admin_api_key or self._secrets.generated_admin_key
-        client = Client(self.plan.url, key, timeout_s=_CUT_TIMEOUT_S)
+        client = Client(self.plan.url, self._secrets.key_for_changes, timeout_s=_CUT_TIMEOUT_S)
         with closing(client), suppress(SpectreError):  # a worker that hangs is only killed
             return client.cut_requests()
         return 0

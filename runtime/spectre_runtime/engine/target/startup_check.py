@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import cycle, islice
 from random import Random
+from typing import NoReturn
 
 import torch
 
@@ -62,14 +63,8 @@ class StartupCheck:
         allowed = tolerance(self._runner)
         for width in tried:
             if not (error := self._max_error(width, ahead=False)) <= allowed:
-                backend = get_exec().kernel.attention_backend
-                other = "flashinfer" if backend == "triton" else "triton"
-                fatal(
-                    f"verification at width {width} disagrees with ordinary decoding on the "
-                    f"{backend} attention backend (error {error:.2f}, allowed {allowed}). "
-                    f"Try --target-args '--attention-backend {other}' or "
-                    "--target-args '--disable-cuda-graph'."
-                )
+                figures = f" (error {error:.2f}, allowed {allowed})"
+                refuse_backend(f"width {width} disagrees with ordinary decoding", figures)
 
     def check_rollback(self, states: RecurrentStates) -> None:
         """The token after a run that was cut short must see the state at the run's end."""
@@ -204,3 +199,12 @@ def check_window_edge(worker: TpWorker, backends: WidthBackends, verify: VerifyP
     if window > 0 and fits and (runner.device != "cpu" or window <= _MAX_CPU_WINDOW):
         with startup_check(worker, backends, verify, 2 * window) as check:
             check.check_verification()
+
+
+def refuse_backend(fault: str, figures: str = "") -> NoReturn:
+    backend = get_exec().kernel.attention_backend
+    other = "flashinfer" if backend == "triton" else "triton"
+    fatal(
+        f"verification at {fault} on the {backend} attention backend{figures}. "
+        f"Try --target-args '--attention-backend {other}' or --target-args '--disable-cuda-graph'."
+    )

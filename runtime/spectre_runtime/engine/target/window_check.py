@@ -14,14 +14,13 @@ import torch
 from spectre_runtime.engine import batches
 from spectre_runtime.engine.cpu.attention import by_head
 from spectre_runtime.engine.device import to_device
-from spectre_runtime.engine.fatal import fatal
 from spectre_runtime.engine.sglang_api.attention import attention_layers
-from spectre_runtime.engine.sglang_api.config import get_exec
 from spectre_runtime.engine.sglang_api.memory_types import SlidingWindowKvPool
 from spectre_runtime.engine.sglang_api.model_types import RadixAttention
 from spectre_runtime.engine.sglang_api.recurrent import is_recurrent
 from spectre_runtime.engine.sglang_api.runner_types import ModelRunner, TpWorker
 from spectre_runtime.engine.target.scratch_sequence import scratch_sequence
+from spectre_runtime.engine.target.startup_check import refuse_backend
 from spectre_runtime.engine.target.verify import VerifyPass
 from spectre_runtime.engine.target.width_backends import WidthBackends
 
@@ -96,7 +95,7 @@ def check_window_reach(worker: TpWorker, backends: WidthBackends, verify: Verify
         for width in (1, 2, widest) if backends.ragged else backends.widths:
             inside, outside = verified(last, width), verified(last + 1, width)
             if any(inside[1:] + outside) or (ordinary[0] and not inside[0]):
-                _refuse(width)
+                refuse_backend(f"width {width} sees other keys than the model's window holds,")
 
 
 def _last_position_to_see_the_first(runner: ModelRunner, layer: RadixAttention) -> int:
@@ -113,14 +112,4 @@ def _is_readable(runner: ModelRunner, layer: RadixAttention) -> bool:
     values = runner.token_to_kv_pool.get_kv_buffer(layer.layer_id)[1]
     return (
         values.dim() == 3 and values.is_floating_point() and values.dtype == runner.kv_cache_dtype
-    )
-
-
-def _refuse(width: int) -> None:
-    backend = get_exec().kernel.attention_backend
-    other = "flashinfer" if backend == "triton" else "triton"
-    fatal(
-        f"verification at width {width} sees other keys than the model's window holds, on the "
-        f"{backend} attention backend. Try --target-args '--attention-backend {other}' or "
-        "--target-args '--disable-cuda-graph'."
     )
