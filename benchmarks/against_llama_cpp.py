@@ -46,7 +46,7 @@ from spectre_cli.reports.delivery import deliver_bench, open_dataset
 from spectre_cli.reports.drawing import figure, print_table
 from spectre_cli.reports.printing import say, stderr
 from spectre_runtime.errors import SpectreError, UsageError
-from spectre_runtime.measure.bench_plan import Baseline, BenchPlan, BenchResult
+from spectre_runtime.measure.bench.plan import Baseline, BenchPlan, BenchResult
 from spectre_runtime.measure.endpoint import Endpoint, find_endpoint
 from spectre_runtime.measure.load import Load, warm_up
 from spectre_runtime.measure.stream import Generation

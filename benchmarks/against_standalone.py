@@ -28,26 +28,26 @@ from msgspec.structs import replace
 from spectre_cli.options.measure import number_list, stop_like_ctrl_c
 from spectre_cli.options.settings import resolve_up
 from spectre_cli.reports.printing import say, stderr
-from spectre_runtime.control.tuning import GAMMA_LIMIT
-from spectre_runtime.deploy.command import Secrets, WorkerCommand
 from spectre_runtime.deploy.models.files import fetch_weights, open_model
-from spectre_runtime.deploy.pair import place_pair, read_pair
 from spectre_runtime.deploy.placement.demand import Placement
 from spectre_runtime.deploy.placement.node import this_node
-from spectre_runtime.deploy.planning import plain_command
+from spectre_runtime.deploy.planning.command import Secrets, WorkerCommand
+from spectre_runtime.deploy.planning.pair import place_pair, read_pair
+from spectre_runtime.deploy.planning.planner import plain_command
 from spectre_runtime.deploy.settings import UpSettings
+from spectre_runtime.deploy.sglang_args.refusals import check_arguments
 from spectre_runtime.deploy.supervision.diagnosis import diagnose, useful_lines
 from spectre_runtime.deploy.supervision.logs import Log
 from spectre_runtime.deploy.supervision.readiness import is_ready
 from spectre_runtime.deploy.supervision.worker import Worker
-from spectre_runtime.deploy.support import check_arguments
 from spectre_runtime.errors import SpectreError
-from spectre_runtime.measure.answers import compare_answers
+from spectre_runtime.measure.bench.answers import compare_answers
 from spectre_runtime.measure.dataset import Dataset, Selection, read_dataset
 from spectre_runtime.measure.endpoint import Endpoint, find_endpoint
 from spectre_runtime.measure.load import MAX_IN_FLIGHT, MAX_REQUESTS, Load, Traffic
 from spectre_runtime.measure.service import summarize
 from spectre_runtime.measure.stream import Generation
+from spectre_runtime.tuning import GAMMA_LIMIT
 from spectre_runtime.worker_spec import SPEC_VARIABLE
 from tests.servers.harness import START_TIMEOUT_S, Deployment, deployment, free_port, plain_server
 

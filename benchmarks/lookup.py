@@ -13,7 +13,7 @@ import psutil
 
 from spectre_cli.deployment.connect import connect
 from spectre_runtime.client import Client
-from spectre_runtime.control.compression import SHORT_PROMPT
+from spectre_runtime.link.protocol.compression import SHORT_PROMPT
 from spectre_runtime.measure.dataset import read_dataset
 from tests.servers.harness import Server, eventually
 

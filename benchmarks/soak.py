@@ -16,7 +16,7 @@ from random import Random
 
 import psutil
 
-from spectre_runtime.control.tuning import MODES
+from spectre_runtime.tuning import MODES
 from tests.relay import Relay
 from tests.servers.harness import (
     ONE_CORE_EACH,

@@ -20,9 +20,9 @@ from pathlib import Path
 import httpx
 
 from spectre_cli.options.settings import resolve_up
-from spectre_runtime.deploy.command import Secrets
-from spectre_runtime.deploy.planning import plain_command
-from spectre_runtime.deploy.ports import http_url, next_free_port, promised_ports
+from spectre_runtime.deploy.planning.command import Secrets
+from spectre_runtime.deploy.planning.planner import plain_command
+from spectre_runtime.deploy.planning.ports import http_url, next_free_port, promised_ports
 from spectre_runtime.deploy.settings import UpSettings
 from spectre_runtime.deploy.supervision.logs import Log
 from spectre_runtime.deploy.supervision.readiness import is_ready

@@ -19,7 +19,7 @@ from pathlib import Path
 from spectre_cli.deployment.connect import choose_run, connect
 from spectre_cli.tui.live import LiveFeed
 from spectre_runtime.client import Client
-from spectre_runtime.deploy.runs import live_runs
+from spectre_runtime.deploy.supervision.runs import live_runs
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.measure.dataset import builtin_dataset
 from spectre_runtime.measure.endpoint import find_endpoint

@@ -11,13 +11,13 @@ NOT_QUICK = [
     "unit/deploy/test_model_kinds.py",
     "unit/deploy/test_sglang_line.py",
     "unit/deploy/test_supervised_faults.py",
-    "unit/test_cpu_kernels.py",
-    "unit/test_cuda_standin.py",
-    "unit/test_flashinfer_window.py",
-    "unit/test_media_prompts.py",
-    "unit/test_running_penalties.py",
-    "unit/test_sglang_audit.py",
-    "unit/test_stream_parsers.py",
+    "unit/engine/test_cpu_kernels.py",
+    "unit/engine/test_cuda_standin.py",
+    "unit/engine/test_flashinfer_window.py",
+    "unit/engine/test_media_prompts.py",
+    "unit/engine/test_running_penalties.py",
+    "unit/engine/test_sglang_audit.py",
+    "unit/engine/test_stream_parsers.py",
 ]
 
 

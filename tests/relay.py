@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
 
-from spectre_runtime.transport.direct import direct_path
+from spectre_runtime.link.transport.direct import direct_path
 
 
 @dataclass(eq=False)

@@ -8,10 +8,10 @@ import zmq
 
 from benchmarks.simulation.language import MadeUpDrafter
 from benchmarks.simulation.network import TOKENIZER
-from spectre_runtime.protocol import wire
-from spectre_runtime.protocol.drafter_end import DrafterEnd
-from spectre_runtime.protocol.messages import Device, Identity, Load
-from spectre_runtime.transport.sockets import DrafterSocket
+from spectre_runtime.link.protocol import wire
+from spectre_runtime.link.protocol.drafter_end import DrafterEnd
+from spectre_runtime.link.protocol.messages import Device, Identity, Load
+from spectre_runtime.link.transport.sockets import DrafterSocket
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import msgspec
 
 from benchmarks.simulation.hardware import TARGETS, GpuModel, gpu_pair
-from spectre_runtime.control.tuning import Tuning
+from spectre_runtime.tuning import Tuning
 
 BATCHES = (1, 4, 16, 64, 128)
 CONTEXTS = (512, 8192)

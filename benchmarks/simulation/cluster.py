@@ -12,10 +12,10 @@ from math import inf
 
 from benchmarks.simulation.hardware import LINK_S, SMALL, small_drafter
 from benchmarks.simulation.network import TOKENIZER, Queue
-from spectre_runtime.control.priority import Priority, has_time_for_branches
-from spectre_runtime.protocol import wire
-from spectre_runtime.protocol.drafter_end import DrafterEnd
-from spectre_runtime.protocol.messages import Device, Identity, Load
+from spectre_runtime.link.protocol import wire
+from spectre_runtime.link.protocol.drafter_end import DrafterEnd
+from spectre_runtime.link.protocol.messages import Device, Identity, Load
+from spectre_runtime.link.protocol.priority import Priority, has_time_for_branches
 from spectre_runtime.telemetry.window import Window
 
 NATIVE_CONTEXT = 2048

@@ -15,10 +15,10 @@ from benchmarks.simulation.cluster import Cluster, Port
 from benchmarks.simulation.hardware import HOST, TARGETS, GpuModel
 from benchmarks.simulation.language import plain_answer
 from benchmarks.simulation.overlap import OverlappedTarget
-from spectre_runtime.control.costs import Curve
-from spectre_runtime.control.tuning import Tuning
-from spectre_runtime.rounds.assembly import build_membership
+from spectre_runtime.estimators.costs import Curve
+from spectre_runtime.spec.assembly import build_membership
 from spectre_runtime.telemetry.snapshot import Totals
+from spectre_runtime.tuning import Tuning
 
 POOL = "tcp://drafters:30100"
 Phase = Mapping[str, int]  # native requests, by drafter

@@ -7,7 +7,7 @@ from benchmarks.simulation.language import MADE_UP, Language, MadeUpDrafter
 from benchmarks.simulation.network import Drafter, Network
 from benchmarks.simulation.overlap import HostCosts, OverlappedTarget
 from benchmarks.simulation.target import Target
-from spectre_runtime.control.tuning import Tuning
+from spectre_runtime.tuning import Tuning
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from spectre_runtime.protocol.messages import MAX_CHAIN
-from spectre_runtime.protocol.model import Feed, Guess
+from spectre_runtime.link.protocol.messages import MAX_CHAIN
+from spectre_runtime.link.protocol.model import Feed, Guess
 
 VOCABULARY = 50_000
 # When the drafter errs, how often the target's token is its second, third or fourth choice.

@@ -7,9 +7,9 @@ from math import inf
 from random import Random
 
 from benchmarks.simulation.language import MadeUpDrafter
-from spectre_runtime.protocol import wire
-from spectre_runtime.protocol.drafter_end import DrafterEnd
-from spectre_runtime.protocol.messages import (
+from spectre_runtime.link.protocol import wire
+from spectre_runtime.link.protocol.drafter_end import DrafterEnd
+from spectre_runtime.link.protocol.messages import (
     Device,
     Drafts,
     ExpressDrafts,

@@ -5,9 +5,9 @@ from typing import Any
 
 from benchmarks.simulation.network import Network
 from benchmarks.simulation.target import PassSeconds, Target
-from spectre_runtime.control.tuning import Tuning
-from spectre_runtime.protocol.request import Request
-from spectre_runtime.rounds.round import Round
+from spectre_runtime.link.protocol.request import Request
+from spectre_runtime.spec.round import Round
+from spectre_runtime.tuning import Tuning
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from pathlib import Path
 from benchmarks.simulation.hardware import TARGETS, cpu_pair, gpu_pair
 from benchmarks.simulation.language import VOCABULARY, Language
 from benchmarks.simulation.target import Target
-from spectre_runtime.control.tuning import GAMMA_LIMIT, Tuning
-from spectre_runtime.protocol.model import Guess
+from spectre_runtime.link.protocol.model import Guess
+from spectre_runtime.tuning import GAMMA_LIMIT, Tuning
 
 RECORDING = Path(__file__).with_name("answers.json")
 _KEY_TOKENS = 24  # of a prompt's end, which tell the requests apart

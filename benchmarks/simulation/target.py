@@ -5,13 +5,13 @@ from random import Random
 
 from benchmarks.simulation.language import MADE_UP, VOCABULARY, Language
 from benchmarks.simulation.network import TARGET_DEVICE, TOKENIZER, Network
-from spectre_runtime.control.costs import TIMED_PASS_SIZES
-from spectre_runtime.control.tuning import Tuning
-from spectre_runtime.control.widths import graph_widths
-from spectre_runtime.protocol.request import Request
-from spectre_runtime.rounds.assembly import TargetCapabilities, build_scheduler
-from spectre_runtime.rounds.round import Round
-from spectre_runtime.telemetry.measurements import Costs
+from spectre_runtime.estimators.costs import TIMED_PASS_SIZES
+from spectre_runtime.link.protocol.request import Request
+from spectre_runtime.spec.assembly import TargetCapabilities, build_scheduler
+from spectre_runtime.spec.round import Round
+from spectre_runtime.telemetry.saved_costs.measurements import Costs
+from spectre_runtime.tuning import Tuning
+from spectre_runtime.widths import graph_widths
 from spectre_runtime.worker_spec import TargetSpec
 
 PassSeconds = Callable[[int, int, int], float]  # by requests, tokens and mean context

@@ -7,12 +7,12 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
-from spectre_runtime.control.tuning import Tuning
 from spectre_runtime.errors import SpectreError, UsageError
 from spectre_runtime.telemetry.attachment import Attached, Detached, DrafterAddress
-from spectre_runtime.telemetry.drafter_snapshot import AnySnapshot, decode_snapshot
-from spectre_runtime.telemetry.measurements import Costs
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, decode_snapshot
+from spectre_runtime.telemetry.saved_costs.measurements import Costs
 from spectre_runtime.telemetry.snapshot import Snapshot
+from spectre_runtime.tuning import Tuning
 
 __all__ = [
     "ATTACH_ROUTE",

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
+from spectre_runtime.link.transport.console import ask_console, count_consoles
 from spectre_runtime.telemetry.replicas import merge
 from spectre_runtime.telemetry.snapshot import Snapshot
-from spectre_runtime.transport.console import ask_console, count_consoles
 
 _QUESTIONS = ("costs", "settings")  # any replica's answer stands for all
 

@@ -11,8 +11,8 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from spectre_runtime.control.tuning import Tuning
-from spectre_runtime.telemetry.measurements import Costs
+from spectre_runtime.telemetry.saved_costs.measurements import Costs
+from spectre_runtime.tuning import Tuning
 
 SGLANG_VERSION = "0.5.23"  # the release whose functions a worker hooks
 WORKER_MODULE = "spectre_runtime.engine.server"

@@ -149,10 +149,10 @@ def bench(
     from spectre_cli.options.workload import WorkloadOptions, read_workload
     from spectre_cli.reports.delivery import deliver_bench, deliver_preview
     from spectre_cli.reports.workload import remark_on_dataset, remark_on_trace
-    from spectre_runtime.measure.bench_plan import Baseline, BenchPlan
+    from spectre_runtime.measure.bench.native import NativeUsers, parse_native_rate
+    from spectre_runtime.measure.bench.plan import Baseline, BenchPlan
     from spectre_runtime.measure.endpoint import find_endpoint
     from spectre_runtime.measure.load import warm_up
-    from spectre_runtime.measure.native import NativeUsers, parse_native_rate
     from spectre_runtime.measure.stream import Generation
 
     variants = bench_options.variants(modes)

@@ -37,7 +37,7 @@ def doctor(
     spectre doctor --profile qwen3-32b --assume-gpus 2xH100
     """
     from spectre_cli.options.settings import resolve_up
-    from spectre_runtime.deploy.checks import examine
+    from spectre_runtime.deploy.doctor.checks import examine
     from spectre_runtime.deploy.placement.assumed import assumed_node
     from spectre_runtime.deploy.placement.node import this_node
 

@@ -6,7 +6,7 @@ import typer
 
 from spectre_cli.deployment.connect import JsonOption, UnusedKeyOption, UrlOption, choose_run
 from spectre_cli.reports.printing import print_json, say, stderr
-from spectre_runtime.deploy.runs import live_runs
+from spectre_runtime.deploy.supervision.runs import live_runs
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.telemetry.record import read_record
 
@@ -23,7 +23,7 @@ def down(
     as_json: JsonOption = False,
 ) -> None:
     """Stop a deployment on this machine, after its requests in flight have finished."""
-    from spectre_runtime.deploy.starts import await_announcements, pending_starts
+    from spectre_runtime.deploy.supervision.starts import await_announcements, pending_starts
     from spectre_runtime.deploy.supervision.stopping import stop
 
     for pid in await_announcements():

@@ -16,9 +16,9 @@ from spectre_cli.deployment.connect import (
     same_server,
 )
 from spectre_cli.reports.printing import say, stderr
-from spectre_runtime.deploy.local_drafters import borrowed_drafters
-from spectre_runtime.deploy.runs import Run, all_runs, live_runs
+from spectre_runtime.deploy.fleet.local_drafters import borrowed_drafters
 from spectre_runtime.deploy.supervision.logs import SUPERVISOR, LogReader, follow, log_path
+from spectre_runtime.deploy.supervision.runs import Run, all_runs, live_runs
 from spectre_runtime.errors import SpectreError, UsageError
 
 WORKER_HELP = "target, drafter, drafter-2 or supervisor. Default: all."

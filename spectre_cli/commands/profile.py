@@ -23,8 +23,8 @@ from spectre_cli.options.measure import (
 )
 from spectre_cli.reports.printing import say, stderr
 from spectre_runtime.client import Client
-from spectre_runtime.control.tuning import GAMMA_LIMIT, MIN_GAMMA
 from spectre_runtime.errors import UsageError
+from spectre_runtime.tuning import GAMMA_LIMIT, MIN_GAMMA
 
 MAX_CONTEXT = 2**20
 
@@ -74,7 +74,7 @@ def profile(
     from spectre_cli.reports.delivery import deliver_profile, open_dataset
     from spectre_runtime.measure.dataset import Selection
     from spectre_runtime.measure.load import MAX_IN_FLIGHT, MAX_REQUESTS
-    from spectre_runtime.measure.profile import Sweep
+    from spectre_runtime.measure.profile.run import Sweep
 
     sweep = Sweep(
         batches=None if batch is None else number_list("--batch", batch, 1, MAX_IN_FLIGHT),

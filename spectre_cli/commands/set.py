@@ -8,8 +8,8 @@ import typer
 
 from spectre_cli.deployment.connect import ApiKeyOption, JsonOption, UrlOption, connect
 from spectre_cli.reports.printing import print_json, say
-from spectre_runtime.control.tuning import GAMMA_LIMIT, Tuning
 from spectre_runtime.errors import UsageError
+from spectre_runtime.tuning import GAMMA_LIMIT, Tuning
 
 Changes = Annotated[
     list[str] | None,

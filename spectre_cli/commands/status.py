@@ -14,9 +14,9 @@ from spectre_cli.reports.drafter_status import show_drafter_status
 from spectre_cli.reports.printing import print_json
 from spectre_cli.reports.status import show_status
 from spectre_runtime.client import UnreachableError
-from spectre_runtime.deploy.local_drafters import drafter_outline
-from spectre_runtime.deploy.runs import live_runs
-from spectre_runtime.telemetry.drafter_snapshot import AnySnapshot, DrafterSnapshot
+from spectre_runtime.deploy.fleet.local_drafters import drafter_outline
+from spectre_runtime.deploy.supervision.runs import live_runs
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, DrafterSnapshot
 
 
 def status(

@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 import typer
 
 from spectre_runtime.client import Client
-from spectre_runtime.deploy.local_drafters import borrowed_drafters
-from spectre_runtime.deploy.runs import Run, live_runs
+from spectre_runtime.deploy.fleet.local_drafters import borrowed_drafters
+from spectre_runtime.deploy.supervision.runs import Run, live_runs
 from spectre_runtime.errors import SpectreError, UsageError
 
 UrlOption = Annotated[

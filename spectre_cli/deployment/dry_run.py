@@ -6,7 +6,7 @@ from spectre_cli.options.settings import Resolved
 from spectre_cli.reports.plan import show_dry_run
 from spectre_cli.reports.printing import print_json, stderr
 from spectre_runtime.deploy.placement.assumed import assumed_node
-from spectre_runtime.deploy.planning import plan_drafter, plan_up
+from spectre_runtime.deploy.planning.planner import plan_drafter, plan_up
 from spectre_runtime.deploy.settings import DrafterSettings, UpSettings
 
 

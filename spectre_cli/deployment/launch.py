@@ -15,12 +15,12 @@ from spectre_cli.reports import plan as plan_view
 from spectre_cli.reports.printing import say, stderr
 from spectre_runtime.client import Client
 from spectre_runtime.deploy.models.files import Report, fetch_weights
-from spectre_runtime.deploy.plan import Launch
-from spectre_runtime.deploy.planning import plan_drafter, plan_up
-from spectre_runtime.deploy.ports import next_free_port, promised_ports, reserve
+from spectre_runtime.deploy.planning.plan import Launch
+from spectre_runtime.deploy.planning.planner import plan_drafter, plan_up
+from spectre_runtime.deploy.planning.ports import next_free_port, promised_ports, reserve
 from spectre_runtime.deploy.settings import DrafterSettings, ServerSettings, UpSettings
-from spectre_runtime.deploy.starts import announced
 from spectre_runtime.deploy.supervision.background import BackgroundSupervisor
+from spectre_runtime.deploy.supervision.starts import announced
 from spectre_runtime.deploy.supervision.supervisor import Supervisor
 from spectre_runtime.errors import UsageError
 

@@ -3,11 +3,11 @@
 from spectre_cli.deployment.connect import base_url
 from spectre_cli.options.measure import number_list, split_list
 from spectre_runtime.errors import UsageError
-from spectre_runtime.measure.cells import Prices
+from spectre_runtime.measure.bench.cells import Prices
+from spectre_runtime.measure.bench.schedule import split_requests
+from spectre_runtime.measure.bench.variants import Variant, parse_variant
 from spectre_runtime.measure.endpoint import Endpoint, find_endpoint
 from spectre_runtime.measure.load import MAX_IN_FLIGHT, MAX_REQUESTS, Load
-from spectre_runtime.measure.schedule import split_requests
-from spectre_runtime.measure.variants import Variant, parse_variant
 from spectre_runtime.telemetry.snapshot import Snapshot
 
 FEWEST_DEFAULT_REQUESTS = 4

@@ -10,8 +10,8 @@ import msgspec
 from typer.models import ParameterInfo
 
 from spectre_cli.options.profile_files import built_in_profiles
-from spectre_runtime.control.tuning import MODES, Compression, Tuning
 from spectre_runtime.deploy.settings import Device
+from spectre_runtime.tuning import MODES, Compression, Tuning
 from spectre_runtime.worker_spec import CpuKernel
 
 SHORT_NAMES = (

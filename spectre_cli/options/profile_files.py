@@ -16,7 +16,7 @@ PROFILE_LIMIT_BYTES = 64 * 2**10
 
 
 def built_in_profiles() -> dict[str, Path]:
-    files = (Path(str(file)) for file in resources.files("spectre_profiles").iterdir())
+    files = (Path(str(file)) for file in resources.files("spectre_cli.profiles").iterdir())
     return {file.stem: file for file in sorted(files) if file.suffix == ".toml"}
 
 

@@ -18,8 +18,8 @@ from spectre_cli.options.profile_files import (
     suggestion,
 )
 from spectre_cli.options.values import convert
-from spectre_runtime.deploy.passed_on import take_own_flags
 from spectre_runtime.deploy.settings import LOOPBACK, DrafterSettings, ServerSettings, UpSettings
+from spectre_runtime.deploy.sglang_args.passed_on import take_own_flags
 from spectre_runtime.errors import UsageError
 from spectre_runtime.worker_spec import DEFAULT_MAX_GAMMA
 

@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 
 from spectre_cli.options.flags import PASSED_ON, SGLANG_MODEL, usual_spelling
 from spectre_cli.reports.printing import say, stderr
-from spectre_runtime.deploy.sglang_names import full_name
+from spectre_runtime.deploy.sglang_args.names import full_name
 from spectre_runtime.errors import UsageError
 
 _FLAG = re.compile(r"--[^\s=]+(=.*)?|-[A-Za-z]+", re.DOTALL)  # unlike -1, which is a value

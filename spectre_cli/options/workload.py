@@ -6,7 +6,8 @@ from pathlib import Path
 from spectre_cli.options import bench as bench_options
 from spectre_cli.options.measure import number_list
 from spectre_runtime.errors import UsageError
-from spectre_runtime.measure.data_file import open_data
+from spectre_runtime.measure.bench.preview import Preview, preview_dataset, preview_trace
+from spectre_runtime.measure.bench.schedule import split_requests
 from spectre_runtime.measure.dataset import (
     Dataset,
     Selection,
@@ -14,10 +15,8 @@ from spectre_runtime.measure.dataset import (
     locate_dataset,
     read_dataset,
 )
-from spectre_runtime.measure.load import MAX_REQUESTS, Load
-from spectre_runtime.measure.preview import Preview, preview_dataset, preview_trace
-from spectre_runtime.measure.schedule import split_requests
-from spectre_runtime.measure.trace import (
+from spectre_runtime.measure.datasets.data_file import open_data
+from spectre_runtime.measure.datasets.trace import (
     TIME_UNITS,
     Trace,
     TraceWindow,
@@ -25,7 +24,8 @@ from spectre_runtime.measure.trace import (
     read_trace,
     trace_from,
 )
-from spectre_runtime.measure.trace_prompts import MAX_QUESTIONS
+from spectre_runtime.measure.datasets.trace_prompts import MAX_QUESTIONS
+from spectre_runtime.measure.load import MAX_REQUESTS, Load
 
 DEFAULT_MAX_TOKENS = 128
 MAX_TRACE_SPEED = 1e6

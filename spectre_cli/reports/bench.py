@@ -2,9 +2,9 @@
 
 from spectre_cli.reports.drawing import UNKNOWN, figure, milliseconds, print_bars, print_table
 from spectre_cli.reports.printing import say
-from spectre_runtime.measure.answers import Answers, Difference
-from spectre_runtime.measure.bench_plan import BenchResult
-from spectre_runtime.measure.cells import Cell, Revenue
+from spectre_runtime.measure.bench.answers import Answers, Difference
+from spectre_runtime.measure.bench.cells import Cell, Revenue
+from spectre_runtime.measure.bench.plan import BenchResult
 from spectre_runtime.measure.rounds import RoundFigures
 from spectre_runtime.measure.service import Percentiles, Service
 from spectre_runtime.telemetry.snapshot import SourceTotals

@@ -13,13 +13,13 @@ from spectre_cli.reports.progress import TerminalProgress
 from spectre_cli.reports.workload import print_preview, remark_on_dataset
 from spectre_runtime.client import Client
 from spectre_runtime.errors import SpectreError
-from spectre_runtime.measure.bench import Bench
-from spectre_runtime.measure.bench_plan import BenchPlan, BenchResult
+from spectre_runtime.measure.bench.plan import BenchPlan, BenchResult
+from spectre_runtime.measure.bench.preview import Preview
+from spectre_runtime.measure.bench.run import Bench
 from spectre_runtime.measure.dataset import Dataset, Selection, read_dataset
 from spectre_runtime.measure.load import MAX_REQUESTS
-from spectre_runtime.measure.preview import Preview
-from spectre_runtime.measure.profile import Profiler, Sweep
-from spectre_runtime.telemetry.store import write_json
+from spectre_runtime.measure.profile.run import Profiler, Sweep
+from spectre_runtime.telemetry.saved_costs.store import write_json
 
 
 def open_dataset(path: Path | None, selection: Selection | None = None) -> Dataset:

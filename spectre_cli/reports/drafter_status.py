@@ -1,8 +1,8 @@
 """A drafter's snapshot in a few lines of text."""
 
+from spectre_cli.reports.notes import target_place
 from spectre_cli.reports.rows import known, native_load, row, show_events, show_state
-from spectre_cli.tui.notes import target_place
-from spectre_runtime.telemetry.drafter_snapshot import DrafterSnapshot, ServedTarget
+from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot, ServedTarget
 
 
 def show_drafter_status(now: DrafterSnapshot) -> None:

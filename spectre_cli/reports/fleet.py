@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.cells import cell_len, set_cell_size
 
 from spectre_cli.reports.printing import plain_text, say
-from spectre_runtime.deploy.fleet import Member
+from spectre_runtime.deploy.fleet.survey import Member
 
 _HEADINGS = ("ROLE", "MODEL", "URL", "STATE", "PID", "LINKED TO")
 _SHOWN_LINKS = 3

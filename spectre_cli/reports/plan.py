@@ -8,9 +8,9 @@ from contextlib import closing, suppress
 from spectre_cli.reports.printing import print_json, say, stderr
 from spectre_cli.reports.status import measurements
 from spectre_runtime.client import Client, UnreachableError
-from spectre_runtime.deploy.link import is_loopback
 from spectre_runtime.deploy.placement.cpu import memory_warning
-from spectre_runtime.deploy.plan import DeploymentPlan, Launch
+from spectre_runtime.deploy.planning.link import is_loopback
+from spectre_runtime.deploy.planning.plan import DeploymentPlan, Launch
 from spectre_runtime.deploy.settings import ServerSettings
 from spectre_runtime.deploy.units import commas, gib
 from spectre_runtime.worker_spec import DEFAULT_MAX_GAMMA

@@ -2,8 +2,8 @@
 
 from spectre_cli.reports.drawing import figure, milliseconds, print_bars, print_table
 from spectre_cli.reports.printing import say
-from spectre_runtime.measure.prediction import BreakEven, PredictedPlan, Prediction
-from spectre_runtime.measure.profile import ProfileResult
+from spectre_runtime.measure.profile.prediction import BreakEven, PredictedPlan, Prediction
+from spectre_runtime.measure.profile.run import ProfileResult
 from spectre_runtime.telemetry.sweep import SweepPoint
 
 _PLOTS = {

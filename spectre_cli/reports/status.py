@@ -1,8 +1,8 @@
 """A snapshot in a few lines of text."""
 
+from spectre_cli.reports.notes import lookup_state, old_measurements, old_rounds, why_degraded
 from spectre_cli.reports.rows import SHOWN_EVENTS as SHOWN_EVENTS
 from spectre_cli.reports.rows import known, native_load, row, show_events, show_state
-from spectre_cli.tui.notes import lookup_state, old_measurements, old_rounds, why_degraded
 from spectre_runtime.telemetry.snapshot import Drafter, Snapshot, Speculation, Totals
 
 

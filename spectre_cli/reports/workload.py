@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from spectre_cli.reports.drawing import print_table
 from spectre_cli.reports.printing import plain_text, say, stderr
-from spectre_runtime.measure.data_file import PLAIN_LINES
+from spectre_runtime.measure.bench.preview import Example, Preview, TracePreview
 from spectre_runtime.measure.dataset import Dataset
+from spectre_runtime.measure.datasets.data_file import PLAIN_LINES
+from spectre_runtime.measure.datasets.trace import Trace
 from spectre_runtime.measure.load import MAX_REQUESTS, Load
-from spectre_runtime.measure.preview import Example, Preview, TracePreview
 from spectre_runtime.measure.service import Percentiles
-from spectre_runtime.measure.trace import Trace
 
 SHOWN_EXAMPLES = 5
 SHOWN_CHARS = 200

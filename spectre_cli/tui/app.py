@@ -19,11 +19,11 @@ from spectre_cli.tui.frame import draw_frame
 from spectre_cli.tui.layout import DRAFTER_PANELS, PANELS
 from spectre_cli.tui.palette import BACKGROUND, FOREGROUND
 from spectre_cli.tui.view import WINDOWS, Controls, Link, Past
-from spectre_runtime.control.tuning import Mode
 from spectre_runtime.errors import SpectreError
-from spectre_runtime.telemetry.drafter_snapshot import DrafterSnapshot
+from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot
 from spectre_runtime.telemetry.history import History
 from spectre_runtime.telemetry.snapshot import Snapshot
+from spectre_runtime.tuning import Mode
 
 TICK_S = 0.25
 NOTICE_S = 4.0

@@ -10,7 +10,7 @@ from textual.widgets import OptionList, Static
 
 from spectre_cli.tui.ascii import ascii_text
 from spectre_cli.tui.palette import ACCENT, BOLD
-from spectre_runtime.control.tuning import MODES, Mode
+from spectre_runtime.tuning import MODES, Mode
 
 HELP = (
     ("p, space", "pause the screen; collecting and recording go on"),

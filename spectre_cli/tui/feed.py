@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from spectre_cli.tui.view import Link
-from spectre_runtime.telemetry.drafter_snapshot import AnySnapshot
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot
 
 
 class Feed(Protocol):

@@ -11,7 +11,7 @@ from spectre_cli.tui.margins import footer, header
 from spectre_cli.tui.palette import MUTED
 from spectre_cli.tui.panels.body import greyed
 from spectre_cli.tui.view import Controls, DrafterView, Link, Past, View
-from spectre_runtime.telemetry.drafter_snapshot import DrafterSnapshot
+from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot
 
 LEAST_WIDTH, LEAST_HEIGHT = 60, 22
 

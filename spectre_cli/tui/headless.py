@@ -11,7 +11,7 @@ from spectre_cli.reports.printing import say, stderr, stdout
 from spectre_cli.tui.frame import draw_frame
 from spectre_cli.tui.live import LiveFeed
 from spectre_cli.tui.view import Controls, Link, Past
-from spectre_runtime.telemetry.drafter_snapshot import AnySnapshot
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot
 from spectre_runtime.telemetry.history import History
 
 CHECK_S = 0.25

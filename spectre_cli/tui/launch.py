@@ -15,7 +15,7 @@ from spectre_cli.tui.live import LiveFeed
 from spectre_cli.tui.replay import ReplayFeed, early_end
 from spectre_cli.tui.view import WINDOWS, Controls
 from spectre_runtime.client import Client
-from spectre_runtime.telemetry.drafter_snapshot import AnySnapshot
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot
 from spectre_runtime.telemetry.recording import Recording, RecordingWriter
 
 

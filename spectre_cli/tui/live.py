@@ -7,7 +7,7 @@ from collections import deque
 from spectre_cli.tui.view import STALE_AFTER_S, Link
 from spectre_runtime.client import Client, UnreachableError
 from spectre_runtime.errors import SpectreError
-from spectre_runtime.telemetry.drafter_snapshot import AnySnapshot
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot
 from spectre_runtime.telemetry.recording import RecordingWriter
 
 POLL_S = 1.0

@@ -5,7 +5,7 @@ from spectre_cli.tui.lines import Line, clip, listed, spread, text, width_of
 from spectre_cli.tui.palette import ACCENT, BOLD, MUTED, REVERSE, WARN
 from spectre_cli.tui.verdict import verdict_line
 from spectre_cli.tui.view import Controls, Link
-from spectre_runtime.telemetry.drafter_snapshot import AnySnapshot, DrafterSnapshot
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, DrafterSnapshot
 
 
 def header(now: AnySnapshot | None, link: Link, controls: Controls, width: int) -> list[Line]:

@@ -5,7 +5,7 @@ from functools import lru_cache
 from rich.color import Color, blend_rgb
 from rich.style import Style
 
-from spectre_runtime.control.tuning import RoundKind
+from spectre_runtime.tuning import RoundKind
 
 BACKGROUND = "#10131c"
 FOREGROUND = "#d5dbee"

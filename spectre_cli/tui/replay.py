@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from spectre_cli.tui.view import STALE_AFTER_S, Link
-from spectre_runtime.telemetry.drafter_snapshot import AnySnapshot
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot
 from spectre_runtime.telemetry.recording import Recording
 
 # An outage shows as stale for a while, and then the replay skips to its end.

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from rich.style import Style
 
+from spectre_cli.reports.notes import is_out, why_degraded
 from spectre_cli.tui.figures import duration, labelled, percent, plural, rate, ratio
 from spectre_cli.tui.lines import Line, text
-from spectre_cli.tui.notes import is_out, why_degraded
 from spectre_cli.tui.palette import ACCENT, BAD, BOLD, GOOD, MUTED, REVERSE, WARN
 from spectre_cli.tui.view import Link
-from spectre_runtime.telemetry.drafter_snapshot import AnySnapshot, DrafterSnapshot
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, DrafterSnapshot
 from spectre_runtime.telemetry.snapshot import Snapshot
 
 # The estimate wobbles around 1 in plain rounds, which is no cause for alarm.

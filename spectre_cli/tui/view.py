@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
-from spectre_runtime.telemetry.drafter_snapshot import AnySnapshot, DrafterSnapshot
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, DrafterSnapshot
 from spectre_runtime.telemetry.history import History, Sample
 from spectre_runtime.telemetry.snapshot import Event, Round, Snapshot
 

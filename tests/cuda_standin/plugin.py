@@ -26,8 +26,8 @@ def register():
         device, hooks = watched_device(folder, "drafter" if drafts else "target")
     _replace_cuda(device)
     hooks |= {
-        f"{_ENGINE}.arguments.default_arguments": _keep_graphs,
-        f"{_ENGINE}.device.Stopwatch.__init__": _time_with_events,
+        f"{_ENGINE}.startup.arguments.default_arguments": _keep_graphs,
+        f"{_ENGINE}.passes.device.Stopwatch.__init__": _time_with_events,
         f"{_SGLANG}.model_executor.model_runner_components.cuda_graph_setup"
         ".capture_decode_graph": _capture_as_on_cuda,
         f"{_SGLANG}.model_executor.forward_batch_info.ForwardMode.is_cpu_graph": lambda _, mode: (
@@ -131,7 +131,7 @@ def _capture_as_on_cuda(_, *, model_runner):
 
 
 def _timed(folder, drafts, text):
-    from spectre_runtime.protocol.messages import Device
+    from spectre_runtime.link.protocol.messages import Device
     from tests.cuda_standin.timed import Setup, TimedDevice, lookup_model
     from tests.cuda_standin.timeline import Timeline
     from tests.cuda_standin.trace import Moment, Trace
@@ -141,7 +141,7 @@ def _timed(folder, drafts, text):
     trace = Trace(folder, "drafter" if drafts else "target")
     costs = setup.drafter if drafts else setup.target
     device = TimedDevice(Timeline(folder, gpu), trace, costs, setup.speed)
-    sockets = "spectre_runtime.transport.sockets." + (
+    sockets = "spectre_runtime.link.transport.sockets." + (
         "DrafterSocket" if drafts else "TargetSockets"
     )
 
@@ -161,7 +161,7 @@ def _timed(folder, drafts, text):
         f"{sockets}.send": send,
         f"{sockets}.receive": receive,
         f"{_ENGINE}.cpu.platform.CpuPlatform.post_load_model": look_tokens_up,
-        f"{_ENGINE}.device.describe_device": lambda *_: Device("stand-in", (f"gpu{gpu}",)),
+        f"{_ENGINE}.passes.device.describe_device": lambda *_: Device("stand-in", (f"gpu{gpu}",)),
         f"{_startup_check()}.time_passes": _time_every_size,
         # Its kernel feeds attention, which these models do without.
         f"{_SGLANG}.mem_cache.kv_index_translator.KVIndexTranslator"

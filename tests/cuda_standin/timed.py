@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 import torch
 
-from spectre_runtime.control.costs import Curve
+from spectre_runtime.estimators.costs import Curve
 from tests.cuda_standin.graphs import is_capturing, launch
 from tests.cuda_standin.trace import Moment
 

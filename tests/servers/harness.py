@@ -20,9 +20,9 @@ import openai
 
 from spectre_cli.options.settings import resolve_up
 from spectre_runtime.client import Client
-from spectre_runtime.deploy.command import Secrets
-from spectre_runtime.deploy.planning import plain_command
-from spectre_runtime.deploy.ports import next_free_port
+from spectre_runtime.deploy.planning.command import Secrets
+from spectre_runtime.deploy.planning.planner import plain_command
+from spectre_runtime.deploy.planning.ports import next_free_port
 from spectre_runtime.deploy.supervision.logs import Log
 from spectre_runtime.deploy.supervision.readiness import is_ready
 from spectre_runtime.deploy.supervision.worker import Worker

@@ -8,8 +8,8 @@ import time
 import pytest
 import zmq
 
-from spectre_runtime.protocol import wire
-from spectre_runtime.protocol.messages import Order, Release, Sync, Update
+from spectre_runtime.link.protocol import wire
+from spectre_runtime.link.protocol.messages import Order, Release, Sync, Update
 from tests.servers.harness import at_once, eventually, take, text_of
 from tests.servers.reference import random_prompts
 

@@ -13,8 +13,8 @@ import pytest
 import zmq
 
 from spectre_runtime.client import ATTACH_ROUTE, DETACH_ROUTE, STATUS_ROUTE, auth_headers
-from spectre_runtime.protocol import wire
-from spectre_runtime.protocol.messages import (
+from spectre_runtime.link.protocol import wire
+from spectre_runtime.link.protocol.messages import (
     Chain,
     Device,
     Draft,
@@ -28,8 +28,8 @@ from spectre_runtime.protocol.messages import (
     Welcome,
     Work,
 )
+from spectre_runtime.link.transport.sockets import DrafterSocket, TargetSockets
 from spectre_runtime.telemetry.record import RECORD_FILE, read_record
-from spectre_runtime.transport.sockets import DrafterSocket, TargetSockets
 from tests.relay import Relay
 from tests.servers.harness import (
     CORES,

@@ -12,17 +12,17 @@ import pytest
 
 from spectre_cli.reports.bench import print_bench
 from spectre_cli.reports.profile import print_profile
-from spectre_runtime.control.formulas import critical_rollback_ratio
 from spectre_runtime.errors import SpectreError
-from spectre_runtime.measure.answers import TieJudge, compare_answers
-from spectre_runtime.measure.bench_plan import BenchResult
+from spectre_runtime.measure.bench.answers import TieJudge, compare_answers
+from spectre_runtime.measure.bench.plan import BenchResult
+from spectre_runtime.measure.datasets.rows import user_prompt
 from spectre_runtime.measure.endpoint import find_endpoint
 from spectre_runtime.measure.load import Load, Traffic
-from spectre_runtime.measure.profile import ProfileResult
-from spectre_runtime.measure.rows import user_prompt
+from spectre_runtime.measure.profile.run import ProfileResult
 from spectre_runtime.measure.stream import Generation
 from spectre_runtime.measure.takeover import leased_settings
-from spectre_runtime.telemetry import store
+from spectre_runtime.spec.planner.formulas import critical_rollback_ratio
+from spectre_runtime.telemetry.saved_costs import store
 from tests.servers.harness import eventually, meanwhile
 
 PROMPT = user_prompt("Name three rivers, and say where each one flows.")

@@ -5,8 +5,8 @@ from itertools import product
 
 import pytest
 
-from spectre_runtime.control.tuning import MODES
 from spectre_runtime.errors import UsageError
+from spectre_runtime.tuning import MODES
 from tests.servers.conftest import TINY_DRAFTER_CONTEXT
 from tests.servers.harness import at_once, eventually
 from tests.servers.reference import assert_greedy, random_prompts

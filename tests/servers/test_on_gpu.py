@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import pytest
 
-from spectre_runtime.control.tuning import MODES
 from spectre_runtime.deploy.placement.node import this_node
 from spectre_runtime.deploy.units import commas
-from spectre_runtime.measure.answers import TOLERANCES
+from spectre_runtime.measure.bench.answers import TOLERANCES
+from spectre_runtime.tuning import MODES
 from tests.servers import oracle
 from tests.servers.harness import Deployment, at_once, deployment, eventually, plain_server
 from tests.servers.reference import random_prompts

@@ -11,10 +11,10 @@ import pytest
 from spectre_cli.options.settings import resolve_up
 from spectre_cli.reports.bench import print_bench
 from spectre_cli.reports.profile import print_profile
-from spectre_runtime.measure.bench_plan import BenchResult
-from spectre_runtime.measure.profile import ProfileResult
-from spectre_runtime.telemetry import store
+from spectre_runtime.measure.bench.plan import BenchResult
+from spectre_runtime.measure.profile.run import ProfileResult
 from spectre_runtime.telemetry.recording import Recording
+from spectre_runtime.telemetry.saved_costs import store
 
 STORED = Path(__file__).parents[1] / "stored"
 

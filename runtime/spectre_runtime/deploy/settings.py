@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from spectre_runtime.control.tuning import GAMMA_LIMIT, MIN_GAMMA, Compression, Mode, Tuning
+from spectre_runtime.tuning import GAMMA_LIMIT, MIN_GAMMA, Compression, Mode, Tuning
 from spectre_runtime.worker_spec import DEFAULT_MAX_GAMMA, CpuKernel
 
 LOOPBACK = "127.0.0.1"

@@ -6,8 +6,8 @@ They act only in those that spectre starts, and in those that SPECTRE_DRAFT_LIST
 import os
 import traceback
 
-from spectre_runtime.engine.cpu_process import prepare_cpu_process
-from spectre_runtime.engine.fatal import REINSTALL, fatal
+from spectre_runtime.engine.startup.cpu_process import prepare_cpu_process
+from spectre_runtime.engine.startup.fatal import REINSTALL, fatal
 from spectre_runtime.worker_spec import LISTEN_VARIABLE, DrafterSpec, current_spec
 
 installed = False
@@ -21,7 +21,7 @@ def is_borrowed() -> bool:
 
 def cpu_platform() -> str | None:
     if is_borrowed():
-        from spectre_runtime.engine.borrowed import needs_cpu_platform
+        from spectre_runtime.engine.startup.borrowed import needs_cpu_platform
 
         on_cpu = needs_cpu_platform()
     else:
@@ -38,7 +38,7 @@ def register_hooks() -> None:
         elif spec is None:
             return
         else:
-            from spectre_runtime.engine.hooks import install
+            from spectre_runtime.engine.startup.hooks import install
 
             install(spec)
     except Exception as error:
@@ -48,12 +48,12 @@ def register_hooks() -> None:
 
 
 def _install_borrowed(is_launcher: bool) -> None:
-    from spectre_runtime.engine.borrowed import check_variables, needs_cpu_platform
+    from spectre_runtime.engine.startup.borrowed import check_variables, needs_cpu_platform
 
     if is_launcher:
         check_variables()  # before the slow imports
     if needs_cpu_platform():
         prepare_cpu_process()
-    from spectre_runtime.engine.hooks import install_borrowed
+    from spectre_runtime.engine.startup.hooks import install_borrowed
 
     install_borrowed()

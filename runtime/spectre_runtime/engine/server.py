@@ -5,11 +5,11 @@ import os
 import sys
 
 from spectre_runtime.engine import plugin
-from spectre_runtime.engine.arguments import default_arguments
 from spectre_runtime.engine.cpu.threads import prepare_pinning
-from spectre_runtime.engine.cpu_process import prepare_cpu_process
-from spectre_runtime.engine.fatal import announce, fatal
 from spectre_runtime.engine.sglang_api.server_types import ServerArgs
+from spectre_runtime.engine.startup.arguments import default_arguments
+from spectre_runtime.engine.startup.cpu_process import prepare_cpu_process
+from spectre_runtime.engine.startup.fatal import announce, fatal
 from spectre_runtime.worker_spec import (
     ADMIN_API_KEY_VARIABLE,
     API_KEY_VARIABLE,
@@ -50,7 +50,7 @@ def main() -> None:
         server_args.admin_api_key = admin_api_key
     _choose_parsers(server_args)
     if isinstance(spec, TargetSpec | DrafterSpec):
-        from spectre_runtime.engine import request_checks, routes
+        from spectre_runtime.engine.http import request_checks, routes
         from spectre_runtime.engine.sglang_api.http_app import app
 
         request_checks.answer_bad_input_with_400(app)
@@ -67,7 +67,7 @@ def main() -> None:
 
 
 def _choose_parsers(server_args: ServerArgs) -> None:
-    from spectre_runtime.engine.parsers import choose_parsers
+    from spectre_runtime.engine.startup.parsers import choose_parsers
 
     parsers = choose_parsers(server_args)
     server_args.tool_call_parser = parsers.tool_call

@@ -11,14 +11,14 @@ from pathlib import Path
 import msgspec
 
 from spectre_runtime.errors import UsageError
-from spectre_runtime.measure.columns import (
+from spectre_runtime.measure.datasets.columns import (
     ANSWER_COLUMNS,
     PROMPT_COLUMNS,
     QUESTION_COLUMNS,
     column_key,
 )
-from spectre_runtime.measure.data_file import DataFile, open_data
-from spectre_runtime.measure.rows import (
+from spectre_runtime.measure.datasets.data_file import DataFile, open_data
+from spectre_runtime.measure.datasets.rows import (
     BadRow,
     Conversation,
     NoPromptColumn,
@@ -26,7 +26,7 @@ from spectre_runtime.measure.rows import (
     conversation_from_row,
     text_columns,
 )
-from spectre_runtime.measure.trace import is_trace
+from spectre_runtime.measure.datasets.trace import is_trace
 
 MAX_DATASET_BYTES = 2**30  # of the prompts that are kept; the file may be larger
 MAX_SKIPPED_LINES = 100_000

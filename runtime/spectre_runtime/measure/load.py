@@ -11,8 +11,8 @@ import aiohttp
 import msgspec
 
 from spectre_runtime.errors import SpectreError
+from spectre_runtime.measure.datasets.rows import Prompt, user_prompt
 from spectre_runtime.measure.endpoint import Endpoint
-from spectre_runtime.measure.rows import Prompt, user_prompt
 from spectre_runtime.measure.stream import Generation, Reply, open_session, stream_chat
 
 MAX_IN_FLIGHT = 512

@@ -5,8 +5,8 @@ from operator import attrgetter
 
 import msgspec
 
-from spectre_runtime.control.tuning import ROUND_KINDS, RoundKind
 from spectre_runtime.telemetry.snapshot import SourceTotals, Totals
+from spectre_runtime.tuning import ROUND_KINDS, RoundKind
 
 Stretch = tuple[Totals, Totals]  # before and after
 

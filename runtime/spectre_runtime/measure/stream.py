@@ -14,8 +14,8 @@ from typing import Any
 import aiohttp
 
 from spectre_runtime.client import auth_headers
+from spectre_runtime.measure.datasets.rows import Prompt
 from spectre_runtime.measure.endpoint import Endpoint
-from spectre_runtime.measure.rows import Prompt
 
 MAX_EVENT_BYTES = 4 * 2**20
 MAX_ANSWER_BYTES = 256 * 2**20

@@ -4,7 +4,7 @@ from collections import deque
 
 import msgspec
 
-from spectre_runtime.telemetry.drafter_snapshot import AnySnapshot
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot
 from spectre_runtime.telemetry.snapshot import RECENT_EVENTS, Event, Round, Snapshot
 
 

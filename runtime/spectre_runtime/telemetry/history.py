@@ -4,10 +4,10 @@ from collections import deque
 
 from msgspec import Struct
 
-from spectre_runtime.control.tuning import ROUND_KINDS, RoundKind
 from spectre_runtime.telemetry.deduplication import SnapshotDeduplicator
-from spectre_runtime.telemetry.drafter_snapshot import AnySnapshot, DrafterSnapshot
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, DrafterSnapshot
 from spectre_runtime.telemetry.snapshot import Event, Round, Snapshot
+from spectre_runtime.tuning import ROUND_KINDS, RoundKind
 
 # Snapshots come a second apart, so this is the longest window and a little more.
 KEPT_SAMPLES = 3700

@@ -6,9 +6,8 @@ from typing import get_args
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from spectre_runtime.control.tuning import MODES, ROUND_KINDS
-from spectre_runtime.telemetry.drafter_metrics import drafter_families
-from spectre_runtime.telemetry.drafter_snapshot import AnySnapshot, DrafterSnapshot
+from spectre_runtime.telemetry.drafter.metrics import drafter_families
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, DrafterSnapshot
 from spectre_runtime.telemetry.families import Labels as Labels
 from spectre_runtime.telemetry.families import Row as Row
 from spectre_runtime.telemetry.families import choice, counters, gauge, gauges, in_seconds
@@ -23,6 +22,7 @@ from spectre_runtime.telemetry.snapshot import (
     Target,
     Totals,
 )
+from spectre_runtime.tuning import MODES, ROUND_KINDS
 
 
 class SnapshotCollector(Collector):

@@ -12,7 +12,7 @@ import msgspec
 from spectre_runtime.encoding import text_encoding
 from spectre_runtime.errors import SpectreError, UsageError
 from spectre_runtime.telemetry.deduplication import SnapshotDeduplicator
-from spectre_runtime.telemetry.drafter_snapshot import AnySnapshot, decode_snapshot
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, decode_snapshot
 
 __all__ = [
     "FORMAT",

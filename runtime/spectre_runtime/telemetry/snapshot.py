@@ -8,8 +8,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from spectre_runtime.control.breaker import BreakerState
-from spectre_runtime.control.tuning import ROUND_KINDS, Compression, Mode, RoundKind, Tuning
+from spectre_runtime.link.protocol.breaker import BreakerState
+from spectre_runtime.tuning import ROUND_KINDS, Compression, Mode, RoundKind, Tuning
 
 __all__ = [
     "RATE_WINDOW_S",

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from spectre_cli.reports.notes import old_measurements
 from spectre_cli.tui.charts import bars, meter
 from spectre_cli.tui.figures import count, percent, table_row
 from spectre_cli.tui.lines import Line, centred, text
-from spectre_cli.tui.notes import old_measurements
 from spectre_cli.tui.palette import ACCENT, BOLD, GOOD, MUTED, WARN
 from spectre_cli.tui.panels.body import Body, greyed
 from spectre_cli.tui.view import View

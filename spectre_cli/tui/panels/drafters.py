@@ -1,9 +1,9 @@
 """Each drafter: its breaker and link, its own users, and how drafts share it with them."""
 
+from spectre_cli.reports.notes import is_drafting
 from spectre_cli.tui.charts import bars, meter
 from spectre_cli.tui.figures import count, labelled, latency, model_name, percent, plural, rate
 from spectre_cli.tui.lines import Line, beside, block, centred, divide, fit, listed, spread, text
-from spectre_cli.tui.notes import is_drafting
 from spectre_cli.tui.palette import BAD, BOLD, DRAFT, GOOD, MUTED, NATIVE, WARN
 from spectre_cli.tui.panels.body import GAP, Body
 from spectre_cli.tui.view import View

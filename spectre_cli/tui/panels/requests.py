@@ -5,10 +5,10 @@ from operator import attrgetter
 
 from rich.style import Style
 
+from spectre_cli.reports.notes import old_rounds
 from spectre_cli.tui.charts import bars
 from spectre_cli.tui.figures import count, labelled, latency, percent
 from spectre_cli.tui.lines import Line, divide, spread, text
-from spectre_cli.tui.notes import old_rounds
 from spectre_cli.tui.palette import ACCENT, KIND_STYLES, MUTED, WARN
 from spectre_cli.tui.panels.body import Body
 from spectre_cli.tui.view import View

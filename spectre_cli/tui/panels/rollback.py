@@ -1,14 +1,14 @@
 """The rollback ratio r against r*, and the three figures that r* comes from."""
 
+from spectre_cli.reports.notes import old_measurements
 from spectre_cli.tui.axes import time_axis, with_scale
 from spectre_cli.tui.charts import Trace, traces
 from spectre_cli.tui.figures import count, labelled, latency, ratio, table_row
 from spectre_cli.tui.lines import Line, spread, text
-from spectre_cli.tui.notes import old_measurements
 from spectre_cli.tui.palette import ACCENT, BOLD, KIND_STYLES, MUTED, WARN
 from spectre_cli.tui.panels.body import Body, Columns, greyed
 from spectre_cli.tui.view import View
-from spectre_runtime.control.formulas import prefers_parallel
+from spectre_runtime.spec.planner.formulas import prefers_parallel
 from spectre_runtime.telemetry.snapshot import Speculation
 
 

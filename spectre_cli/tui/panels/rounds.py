@@ -11,9 +11,9 @@ from spectre_cli.tui.lines import Line, from_cells, spread, text
 from spectre_cli.tui.palette import BOLD, FAINT, KIND_MARKS, KIND_STYLES, MUTED, REVERSE
 from spectre_cli.tui.panels.body import Body, Columns
 from spectre_cli.tui.view import View
-from spectre_runtime.control.tuning import RoundKind
 from spectre_runtime.telemetry.history import Sample
 from spectre_runtime.telemetry.snapshot import Round
+from spectre_runtime.tuning import RoundKind
 
 LEAST_STRIP_ROWS = 3  # kind, γ and reason
 LABEL_WIDTH = 7

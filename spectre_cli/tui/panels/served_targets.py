@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
+from spectre_cli.reports.notes import target_place
 from spectre_cli.tui.charts import bars
 from spectre_cli.tui.figures import count, duration, model_name, percent, plural, rate
 from spectre_cli.tui.lines import Line, centred, fit, text
-from spectre_cli.tui.notes import target_place
 from spectre_cli.tui.palette import BAD, BOLD, DRAFT, GOOD, MUTED
 from spectre_cli.tui.panels.body import Body
 from spectre_cli.tui.view import DrafterView
-from spectre_runtime.telemetry.drafter_snapshot import ServedTarget
+from spectre_runtime.telemetry.drafter.snapshot import ServedTarget
 
 COLUMN_WIDTH = 9
 LEAST_NAME_WIDTH = 40

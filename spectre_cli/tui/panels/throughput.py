@@ -1,10 +1,10 @@
 """Tokens a second over time, in the colour of the rounds that made them."""
 
+from spectre_cli.reports.notes import old_rounds
 from spectre_cli.tui.axes import time_axis, with_scale
 from spectre_cli.tui.charts import bars, round_top
 from spectre_cli.tui.figures import count, duration, latency, rate, table_row
 from spectre_cli.tui.lines import text
-from spectre_cli.tui.notes import old_rounds
 from spectre_cli.tui.palette import KIND_STYLES, MUTED
 from spectre_cli.tui.panels.body import Body, Columns
 from spectre_cli.tui.view import View

@@ -21,7 +21,7 @@ def register():
         "sglang.srt.sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": use_seeds,
         "sglang.kernels.ops.sampling.murmur_hash.murmur_hash32": hash_without_a_gpu,
         "spectre_runtime.engine.drafter.service.DraftService._recent_longest_step": be_awaited,
-        "spectre_runtime.protocol.peer.Peer.timed_step": report_even_steps,
+        "spectre_runtime.link.protocol.peer.Peer.timed_step": report_even_steps,
         "spectre_runtime.engine.cpu.attention.CpuAttention.init_forward_metadata": see_too_far,
         "spectre_runtime.engine.cpu.gated_delta._verify": stride_by_the_width,
         "socket.getaddrinfo": resolve_from_file,

@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub.utils._http import default_client_factory
 
 from spectre_cli.app import main
-from spectre_runtime.deploy.planning import plan_up
+from spectre_runtime.deploy.planning.planner import plan_up
 from spectre_runtime.deploy.settings import UpSettings
 from tests.unit.deploy.described import QWEN3_06B, QWEN3_32B, model_folder
 

@@ -18,11 +18,12 @@ pause_at("importing")
 
 from spectre_cli import app  # noqa: E402
 from spectre_cli.deployment import launch  # noqa: E402
-from spectre_runtime.control.tuning import Tuning  # noqa: E402
-from spectre_runtime.deploy import ports, runs  # noqa: E402
-from spectre_runtime.deploy.command import Secrets, WorkerCommand  # noqa: E402
 from spectre_runtime.deploy.placement.demand import Placement  # noqa: E402
-from spectre_runtime.deploy.plan import DeploymentPlan, Launch, WorkerPlan  # noqa: E402
+from spectre_runtime.deploy.planning import ports  # noqa: E402
+from spectre_runtime.deploy.planning.command import Secrets, WorkerCommand  # noqa: E402
+from spectre_runtime.deploy.planning.plan import DeploymentPlan, Launch, WorkerPlan  # noqa: E402
+from spectre_runtime.deploy.supervision import runs  # noqa: E402
+from spectre_runtime.tuning import Tuning  # noqa: E402
 
 
 def worker(role, port, folder):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from spectre_runtime.deploy.sglang_flags import SglangFlags
+from spectre_runtime.deploy.sglang_args.flags import SglangFlags
 from spectre_runtime.errors import UsageError
 from tests.unit.deploy.described import QWEN3_06B, QWEN3_30B, gpu_node, node
 

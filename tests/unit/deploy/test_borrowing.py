@@ -7,16 +7,16 @@ from types import SimpleNamespace
 import pytest
 
 from spectre_cli.options.variables import unread_variables
-from spectre_runtime.deploy.borrowing import (
+from spectre_runtime.deploy.models.files import open_model
+from spectre_runtime.deploy.models.vocabulary import read_vocabulary
+from spectre_runtime.deploy.planning.borrowing import (
     UNSUPPORTED,
     ServedModel,
     borrowed_spec,
     read_link,
     refuse_unsupported,
 )
-from spectre_runtime.deploy.models.files import open_model
-from spectre_runtime.deploy.models.vocabulary import read_vocabulary
-from spectre_runtime.deploy.sglang_names import full_name
+from spectre_runtime.deploy.sglang_args.names import full_name
 from spectre_runtime.engine import plugin
 from spectre_runtime.errors import UsageError
 from tests.unit.deploy.described import QWEN3_06B

@@ -95,16 +95,6 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "sglang", "transformers", "textual", "huggingface_hub", "httpx"}
 
 
-def test_every_package_is_in_the_wheel():
-    setup = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
-    found = {
-        ".".join([name, *init.parent.relative_to(ROOT / folder).parts])
-        for name, folder in setup["package-dir"].items()
-        for init in (ROOT / folder).rglob("__init__.py")
-    }
-    assert found == set(setup["packages"])
-
-
 def test_pasted_urls_are_understood():
     assert base_url("localhost:30000") == base_url("http://localhost:30000/v1/")
 

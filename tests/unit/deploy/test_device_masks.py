@@ -3,11 +3,11 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from spectre_runtime.deploy.checks import EngineReport, examine, judge_engine
+from spectre_runtime.deploy.doctor.checks import EngineReport, examine, judge_engine
+from spectre_runtime.deploy.doctor.toolchain import Toolchain
 from spectre_runtime.deploy.placement import node as node_module
 from spectre_runtime.deploy.placement.node import this_node
 from spectre_runtime.deploy.settings import UpSettings
-from spectre_runtime.deploy.toolchain import Toolchain
 from spectre_runtime.deploy.units import GIB
 from spectre_runtime.errors import SpectreError
 from tests.unit.deploy.described import QWEN3_06B, QWEN3_32B, gpu_node, node

@@ -14,9 +14,9 @@ from spectre_runtime.deploy.models.files import open_model
 from spectre_runtime.deploy.models.names import hub_id
 from spectre_runtime.deploy.models.vocabulary import read_vocabulary
 from spectre_runtime.deploy.placement.footprint import NO_WINDOW_POOL, footprint
-from spectre_runtime.deploy.planning import plan_drafter
+from spectre_runtime.deploy.planning.planner import plan_drafter
 from spectre_runtime.deploy.settings import DrafterSettings
-from spectre_runtime.deploy.sglang_flags import SglangFlags
+from spectre_runtime.deploy.sglang_args.flags import SglangFlags
 from spectre_runtime.deploy.units import GIB, MIB
 from spectre_runtime.errors import SpectreError, UsageError
 from tests.unit.deploy import published as p
@@ -301,7 +301,7 @@ def test_the_profiles_of_these_families_fit_the_gpus_that_they_name(dry_run):
     names = [n for n in built_in_profiles() if resolve_up({}, n).settings.target in p.PUBLISHED]
     assert len(names) >= 9
     for name in names:
-        text = (ROOT / f"profiles/{name}.toml").read_text()
+        text = (ROOT / f"spectre_cli/profiles/{name}.toml").read_text()
         count = {"one": 1, "two": 2, "four": 4}[re.search(r"(\w+) 80 GB GPU", text)[1].lower()]
         warnings = dry_run(f"--profile {name}", f"{count}xH100")["warnings"]
         assert [text for text in warnings if "attention chunks" not in text] == [], name

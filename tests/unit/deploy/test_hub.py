@@ -8,7 +8,7 @@ from huggingface_hub.utils._http import default_client_factory
 
 from spectre_runtime.deploy.models.files import fetch_weights, open_model
 from spectre_runtime.deploy.models.names import hub_id
-from spectre_runtime.deploy.planning import plan_up
+from spectre_runtime.deploy.planning.planner import plan_up
 from spectre_runtime.deploy.settings import UpSettings
 from spectre_runtime.errors import SpectreError, UsageError
 from tests.unit.deploy.described import QWEN3_06B, QWEN3_32B, gpu_node

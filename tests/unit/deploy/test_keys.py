@@ -8,7 +8,7 @@ import pytest
 import typer
 
 from spectre_cli.app import app
-from spectre_runtime.deploy.command import Secrets
+from spectre_runtime.deploy.planning.command import Secrets
 from spectre_runtime.errors import UsageError
 from spectre_runtime.measure.endpoint import find_endpoint
 from spectre_runtime.worker_spec import ADMIN_API_KEY_VARIABLE

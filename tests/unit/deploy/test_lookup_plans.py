@@ -6,7 +6,7 @@ import pytest
 from spectre_cli.options.settings import resolve_drafter, resolve_up
 from spectre_cli.reports.plan import speculation_lines
 from spectre_runtime.deploy.placement.assumed import assumed_node
-from spectre_runtime.deploy.planning import plan_drafter, plan_up
+from spectre_runtime.deploy.planning.planner import plan_drafter, plan_up
 from spectre_runtime.deploy.settings import UpSettings
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.worker_spec import SPEC_VARIABLE, TargetSpec

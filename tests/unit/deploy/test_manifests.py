@@ -12,7 +12,7 @@ import yaml
 from typer.testing import CliRunner
 
 from spectre_cli.app import app
-from spectre_runtime.deploy.sglang_names import full_name
+from spectre_runtime.deploy.sglang_args.names import full_name
 from spectre_runtime.worker_spec import SGLANG_VERSION
 
 ROOT = Path(__file__).parents[3]

@@ -7,7 +7,7 @@ import pytest
 from spectre_runtime.deploy.models.files import open_model
 from spectre_runtime.deploy.placement.cpu import memory_warning
 from spectre_runtime.deploy.placement.footprint import footprint
-from spectre_runtime.deploy.support import flag_values
+from spectre_runtime.deploy.sglang_args.refusals import flag_values
 from spectre_runtime.deploy.units import GIB
 from spectre_runtime.errors import SpectreError, UsageError
 from tests.unit.deploy.described import (

@@ -6,16 +6,20 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from spectre_runtime.deploy.command import Secrets
-from spectre_runtime.deploy.link import link_address, read_secret
 from spectre_runtime.deploy.models.files import open_model
 from spectre_runtime.deploy.models.vocabulary import read_vocabulary
-from spectre_runtime.deploy.planning import plan_drafter
+from spectre_runtime.deploy.planning.command import Secrets
+from spectre_runtime.deploy.planning.link import link_address, read_secret
+from spectre_runtime.deploy.planning.planner import plan_drafter
 from spectre_runtime.deploy.settings import DrafterSettings
-from spectre_runtime.deploy.support import SGLANG_VERSION, check_arguments, check_sglang_version
+from spectre_runtime.deploy.sglang_args.refusals import (
+    SGLANG_VERSION,
+    check_arguments,
+    check_sglang_version,
+)
 from spectre_runtime.errors import SpectreError, UsageError
-from spectre_runtime.telemetry.measurements import Costs
-from spectre_runtime.telemetry.store import save_costs
+from spectre_runtime.telemetry.saved_costs.measurements import Costs
+from spectre_runtime.telemetry.saved_costs.store import save_costs
 from spectre_runtime.worker_spec import API_KEY_VARIABLE, SPEC_VARIABLE, WorkerSpec
 from tests.unit.deploy.described import QWEN3_06B, QWEN3_32B, gpu_node
 

@@ -10,13 +10,13 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from spectre_runtime.deploy import local_drafters
-from spectre_runtime.telemetry.drafter_report import DrafterReport, own_home
-from spectre_runtime.telemetry.drafter_snapshot import DrafterSnapshot, ServedTarget
+from spectre_runtime.deploy.fleet import local_drafters
+from spectre_runtime.link.transport.console import serve_console
+from spectre_runtime.link.transport.status_socket import serve_status, socket_name
+from spectre_runtime.telemetry.drafter.report import DrafterReport, own_home
+from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot, ServedTarget
 from spectre_runtime.telemetry.record import WorkerRecord, read_record, runs_folder, write_record
 from spectre_runtime.telemetry.snapshot import Drafter, Snapshot, Speculation, Target
-from spectre_runtime.transport.console import serve_console
-from spectre_runtime.transport.status_socket import serve_status, socket_name
 from tests.unit.deploy.test_supervision import record_run
 
 TARGET, BORROWED = "http://127.0.0.1:1", "http://127.0.0.1:2"
@@ -84,7 +84,7 @@ def test_each_server_is_listed_once_with_those_elsewhere(spectre, borrow):
 
 
 def test_a_target_whose_scheduler_does_not_answer_is_silent(spectre, monkeypatch):
-    monkeypatch.setattr("spectre_runtime.transport.console._ANSWER_MS", 50)
+    monkeypatch.setattr("spectre_runtime.link.transport.console._ANSWER_MS", 50)
     with record_run("a", os.getpid()):
         assert [member["state"] for member in json.loads(spectre("ps", "--json")[1])] == ["silent"]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from spectre_runtime.deploy.support import check_arguments
+from spectre_runtime.deploy.sglang_args.refusals import check_arguments
 from spectre_runtime.errors import UsageError
 from tests.unit.deploy.described import (
     BLOCK_FP8,

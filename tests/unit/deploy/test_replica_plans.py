@@ -105,7 +105,9 @@ def test_a_wrong_plan_is_refused(plan, settings, message):
     "words", ["--dp 2", "--dp-size=2", "--data-parallel-size 2", "--target-args=--dp-size=2"]
 )
 def test_every_spelling_gives_replicas(spectre, model, monkeypatch, words):
-    monkeypatch.setattr("spectre_runtime.deploy.planning.inspected", lambda launch, _: launch)
+    monkeypatch.setattr(
+        "spectre_runtime.deploy.planning.planner.inspected", lambda launch, _: launch
+    )
     pair = ["--target", model(QWEN3_32B), "--draft", model(QWEN3_06B)]
     code, out, errors = spectre("up", *pair, *words.split(), "--dry-run", "--assume-gpus=3xH100")
     assert code == 0 and "2 replicas" in out, errors

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from spectre_cli.options.settings import resolve_up
-from spectre_runtime.deploy.planning import plan_up
+from spectre_runtime.deploy.planning.planner import plan_up
 from spectre_runtime.errors import UsageError
 from tests.unit.deploy.described import (
     SMOLLM2_17B,

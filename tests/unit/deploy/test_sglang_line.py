@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from spectre_runtime.deploy import inspection
-from spectre_runtime.deploy.planning import plain_command, plan_up
+from spectre_runtime.deploy.planning.planner import plain_command, plan_up
 from spectre_runtime.deploy.settings import UpSettings
+from spectre_runtime.deploy.sglang_args import inspection
 from spectre_runtime.errors import UsageError
 from tests.unit.deploy.described import (
     BLOCK_FP8,
@@ -29,7 +29,7 @@ INSPECTOR = """
 import gc, sys, msgspec
 gc.disable()
 sys.modules.update(dict.fromkeys(["flashinfer", "cutlass"]))
-from spectre_runtime.engine.inspection import Inspection, flag_lines, inspect, sglang_parser
+from spectre_runtime.engine.queries.inspection import Inspection, flag_lines, inspect, sglang_parser
 parser = sglang_parser()
 for line in sys.stdin:
     workers = msgspec.json.decode(line, type=list[Inspection] | None)

@@ -18,8 +18,8 @@ import psutil
 import pytest
 
 from spectre_runtime.deploy.supervision.worker import await_end
-from spectre_runtime.telemetry.store import load_costs
-from spectre_runtime.transport.console import ask_console, serve_console
+from spectre_runtime.link.transport.console import ask_console, serve_console
+from spectre_runtime.telemetry.saved_costs.store import load_costs
 
 HERE = Path(__file__).parent
 HANG_TIMEOUT_S = 2

@@ -5,12 +5,12 @@ import subprocess
 import psutil
 import pytest
 
-from spectre_runtime.deploy.command import Secrets, WorkerCommand
-from spectre_runtime.deploy.runs import KEPT_ENDED_RUNS, all_runs, claim_run_folder
+from spectre_runtime.deploy.planning.command import Secrets, WorkerCommand
 from spectre_runtime.deploy.supervision import logs
 from spectre_runtime.deploy.supervision.backoff import Backoff
 from spectre_runtime.deploy.supervision.diagnosis import diagnose
 from spectre_runtime.deploy.supervision.logs import Log, LogReader
+from spectre_runtime.deploy.supervision.runs import KEPT_ENDED_RUNS, all_runs, claim_run_folder
 from spectre_runtime.deploy.supervision.worker import Worker, await_end
 from spectre_runtime.telemetry.record import (
     DeploymentRecord,

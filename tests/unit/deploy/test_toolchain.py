@@ -9,12 +9,12 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from spectre_runtime.deploy import cuda_toolkit, toolchain
-from spectre_runtime.deploy.checks import examine
-from spectre_runtime.deploy.command import Secrets
-from spectre_runtime.deploy.plan import DeploymentPlan
+from spectre_runtime.deploy.doctor import cuda_toolkit, toolchain
+from spectre_runtime.deploy.doctor.checks import examine
+from spectre_runtime.deploy.doctor.toolchain import find_toolchain
+from spectre_runtime.deploy.planning.command import Secrets
+from spectre_runtime.deploy.planning.plan import DeploymentPlan
 from spectre_runtime.deploy.settings import UpSettings
-from spectre_runtime.deploy.toolchain import find_toolchain
 from spectre_runtime.errors import SpectreError
 from tests.unit.deploy.described import QWEN3_06B, SMOLLM2_135M, gpu_node
 

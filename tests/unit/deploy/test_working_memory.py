@@ -4,9 +4,9 @@ from spectre_runtime.deploy.models.files import open_model
 from spectre_runtime.deploy.placement.footprint import footprint
 from spectre_runtime.deploy.placement.server_options import DRAFTER_CHUNK, Economy, server_options
 from spectre_runtime.deploy.placement.working_memory import reserve
-from spectre_runtime.deploy.sglang_flags import SglangFlags
+from spectre_runtime.deploy.sglang_args.flags import SglangFlags
 from spectre_runtime.deploy.units import GIB, MIB
-from spectre_runtime.engine.arguments import GPU_DRAFTER_CHUNK
+from spectre_runtime.engine.startup.arguments import GPU_DRAFTER_CHUNK
 from tests.unit.deploy.described import (
     QWEN3_06B,
     QWEN3_32B,

@@ -15,11 +15,11 @@ from spectre_cli.tui.lines import width_of
 from spectre_cli.tui.view import Controls
 from spectre_runtime.client import Client
 from spectre_runtime.errors import UsageError
-from spectre_runtime.protocol.drafter_end import MAX_TARGETS, TARGET_EXPIRY_S
-from spectre_runtime.protocol.messages import TargetIdentity
-from spectre_runtime.telemetry.drafter_snapshot import DrafterSnapshot
+from spectre_runtime.link.protocol.drafter_end import MAX_TARGETS, TARGET_EXPIRY_S
+from spectre_runtime.link.protocol.messages import TargetIdentity
+from spectre_runtime.link.transport import status_socket
+from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot
 from spectre_runtime.telemetry.recording import Recording
-from spectre_runtime.transport import status_socket
 from tests.monitor_screen import shows
 from tests.unit.monitor.drafter_run import LOAD, Served, busy_snapshot
 from tests.unit.monitor.real_run import LARGE, SMALL, changed, frame, screen

@@ -6,9 +6,9 @@ from benchmarks.simulation.language import MadeUpDrafter
 from benchmarks.simulation.network import Drafter, Network
 from benchmarks.simulation.target import Target
 from spectre_cli.reports.status import show_status
-from spectre_runtime.control.tuning import MODES, Tuning
-from spectre_runtime.rounds import report
+from spectre_runtime.spec import report
 from spectre_runtime.telemetry import snapshot
+from spectre_runtime.tuning import MODES, Tuning
 from spectre_runtime.worker_spec import TargetSpec
 from tests.unit.monitor.real_run import LARGE, SMALL, screen
 from tests.unit.monitor.test_metrics import scrape

@@ -7,9 +7,9 @@ import msgspec
 import pytest
 
 from spectre_runtime.consoles import Consoles, read_local_status
+from spectre_runtime.link.transport.console import serve_console
 from spectre_runtime.telemetry.replicas import merge
 from spectre_runtime.telemetry.snapshot import Event, Round, Totals
-from spectre_runtime.transport.console import serve_console
 from tests.unit.monitor.real_run import changed, history_of, screen, snapshots, until
 from tests.unit.monitor.test_metrics import scrape
 

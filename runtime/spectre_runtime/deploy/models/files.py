@@ -27,7 +27,7 @@ from spectre_runtime.deploy.units import gib
 from spectre_runtime.errors import SpectreError, UsageError
 
 JSON_LIMIT_BYTES = 256 * 2**20
-DEFAULTS_MODULE = "spectre_runtime.engine.config_defaults"
+DEFAULTS_MODULE = "spectre_runtime.engine.queries.config_defaults"
 
 Report = Callable[[str], None]
 

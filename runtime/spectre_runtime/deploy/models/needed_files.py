@@ -10,7 +10,7 @@ import msgspec
 
 from spectre_runtime.deploy.models import hub
 from spectre_runtime.errors import SpectreError
-from spectre_runtime.telemetry.store import cache_folder, write_json
+from spectre_runtime.telemetry.saved_costs.store import cache_folder, write_json
 
 _SMALL = (".json", "merges.txt", "vocab.txt", ".model", ".jinja", ".tiktoken", ".py")
 _TRAINING_RECORDS = ("_results.json", "trainer_state.json")

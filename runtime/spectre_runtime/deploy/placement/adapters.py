@@ -5,7 +5,7 @@ import os
 from spectre_runtime.deploy.models.adapters import Adapter, read_adapter
 from spectre_runtime.deploy.models.architecture import Architecture
 from spectre_runtime.deploy.models.files import Model
-from spectre_runtime.deploy.sglang_flags import SglangFlags
+from spectre_runtime.deploy.sglang_args.flags import SglangFlags
 from spectre_runtime.errors import UsageError
 
 _ADAPTERS_PER_BATCH = 8  # SGLang's default, with the base model as one of them

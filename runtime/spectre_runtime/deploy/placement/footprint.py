@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from spectre_runtime.deploy.model_support import VERIFY_KERNEL, check_servable
 from spectre_runtime.deploy.models.architecture import Architecture
 from spectre_runtime.deploy.models.files import Model
 from spectre_runtime.deploy.placement.adapters import adapter_arguments, adapter_parameters
-from spectre_runtime.deploy.sglang_flags import SglangFlags
-from spectre_runtime.deploy.support import flag_values
+from spectre_runtime.deploy.sglang_args.flags import SglangFlags
+from spectre_runtime.deploy.sglang_args.model_refusals import VERIFY_KERNEL, check_servable
+from spectre_runtime.deploy.sglang_args.refusals import flag_values
 from spectre_runtime.errors import UsageError
 
 SCALE_OVERHEAD = 1.04  # quantised weights come with scales and zero points

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from spectre_runtime.deploy.toolchain import Toolchain, find_toolchain
+from spectre_runtime.deploy.doctor.toolchain import Toolchain, find_toolchain
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 

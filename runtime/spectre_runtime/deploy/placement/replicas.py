@@ -7,7 +7,7 @@ from spectre_runtime.deploy.placement.demand import Demand, Placement, check_tp
 from spectre_runtime.deploy.placement.node import Gpu, Node
 from spectre_runtime.deploy.placement.splitting import USUAL_TP_SIZES, why_not_split
 from spectre_runtime.deploy.settings import MAX_REPLICAS, UpSettings
-from spectre_runtime.deploy.sglang_flags import SglangFlags
+from spectre_runtime.deploy.sglang_args.flags import SglangFlags
 from spectre_runtime.errors import UsageError
 
 REPLICA_FLAGS = ("--dp-size", "--data-parallel-size")

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from spectre_runtime.deploy.placement.footprint import Footprint
-from spectre_runtime.deploy.sglang_flags import SglangFlags
+from spectre_runtime.deploy.sglang_args.flags import SglangFlags
 from spectre_runtime.errors import UsageError
 
 MOST_REQUESTS = 256

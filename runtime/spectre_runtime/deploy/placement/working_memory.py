@@ -3,11 +3,11 @@
 It is SGLang 0.5.23's own reserve for a plain server, and what speculation allocates on top.
 """
 
-from spectre_runtime.control.widths import graph_batches
 from spectre_runtime.deploy.placement.footprint import Footprint
 from spectre_runtime.deploy.placement.node import Gpu
 from spectre_runtime.deploy.placement.server_options import ServerOptions
 from spectre_runtime.deploy.units import GIB, MIB
+from spectre_runtime.widths import graph_batches
 
 CUDA_CONTEXT_BYTES = GIB // 2  # of each process. SGLang counts free memory once it has its context.
 BURST_GRAPH_BYTES = GIB // 4  # a drafter's graphs for bursts of draft steps

@@ -13,9 +13,9 @@ from typing import Literal
 
 import msgspec
 
-from spectre_runtime.deploy.command import Secrets
 from spectre_runtime.deploy.models.files import Report
-from spectre_runtime.deploy.plan import DeploymentPlan, Launch
+from spectre_runtime.deploy.planning.command import Secrets
+from spectre_runtime.deploy.planning.plan import DeploymentPlan, Launch
 from spectre_runtime.deploy.supervision.supervisor import Supervisor
 from spectre_runtime.errors import SpectreError, UsageError
 

@@ -11,17 +11,17 @@ from typing import Any
 import httpx
 
 from spectre_runtime.client import Client, Reply, UnreachableError, auth_headers
-from spectre_runtime.deploy.command import Secrets
 from spectre_runtime.deploy.models.files import Report
-from spectre_runtime.deploy.plan import DeploymentPlan, WorkerPlan
+from spectre_runtime.deploy.planning.command import Secrets
+from spectre_runtime.deploy.planning.plan import DeploymentPlan, WorkerPlan
 from spectre_runtime.errors import SpectreError
-from spectre_runtime.telemetry.plausibility import (
+from spectre_runtime.telemetry.saved_costs.plausibility import (
     disagreement_with_rounds,
     fault_in_costs,
     without_disturbed_steps,
 )
+from spectre_runtime.telemetry.saved_costs.store import save_costs
 from spectre_runtime.telemetry.snapshot import Snapshot
-from spectre_runtime.telemetry.store import save_costs
 
 POLL_S = 0.1
 LOCAL_LINK_TIMEOUT_S = 60

@@ -11,8 +11,14 @@ import msgspec
 
 from spectre_runtime.admin_key import KEY_FILE
 from spectre_runtime.deploy.models.files import Report
-from spectre_runtime.deploy.plan import DeploymentPlan
-from spectre_runtime.deploy.runs import CLAIM_FILE, TUNING_FILE, claim_run_folder, linked, make_link
+from spectre_runtime.deploy.planning.plan import DeploymentPlan
+from spectre_runtime.deploy.supervision.runs import (
+    CLAIM_FILE,
+    TUNING_FILE,
+    claim_run_folder,
+    linked,
+    make_link,
+)
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.telemetry.record import RECORD_FILE, DeploymentRecord, MemoryCopy, write_record
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from spectre_runtime.deploy.command import WorkerCommand
+from spectre_runtime.deploy.planning.command import WorkerCommand
 
 MEMORY_FOLDER = "/dev/shm"
 NEEDED_BYTES = 64 * 2**10

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import psutil
 
-from spectre_runtime.deploy.runs import Run
+from spectre_runtime.deploy.supervision.runs import Run
 from spectre_runtime.deploy.supervision.worker import KILL_TIMEOUT_S, await_end
 from spectre_runtime.errors import SpectreError
 

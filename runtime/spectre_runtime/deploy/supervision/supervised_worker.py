@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 from msgspec.structs import astuple
 
 from spectre_runtime.client import Client
-from spectre_runtime.deploy.command import Secrets
 from spectre_runtime.deploy.models.files import Report
-from spectre_runtime.deploy.plan import WorkerPlan
+from spectre_runtime.deploy.planning.command import Secrets
+from spectre_runtime.deploy.planning.plan import WorkerPlan
 from spectre_runtime.deploy.supervision.backoff import Backoff
 from spectre_runtime.deploy.supervision.diagnosis import diagnose, useful_lines
 from spectre_runtime.deploy.supervision.liveness_probe import DEFAULT_HANG_TIMEOUT_S, LivenessProbe

@@ -13,10 +13,10 @@ from urllib.parse import urlsplit
 import psutil
 from msgspec.structs import astuple
 
-from spectre_runtime.deploy.command import Secrets
 from spectre_runtime.deploy.models.files import Report
-from spectre_runtime.deploy.plan import DeploymentPlan, WorkerPlan
-from spectre_runtime.deploy.ports import port_in_use
+from spectre_runtime.deploy.planning.command import Secrets
+from spectre_runtime.deploy.planning.plan import DeploymentPlan, WorkerPlan
+from spectre_runtime.deploy.planning.ports import port_in_use
 from spectre_runtime.deploy.supervision.liveness_probe import DEFAULT_HANG_TIMEOUT_S
 from spectre_runtime.deploy.supervision.local_links import LocalLinks
 from spectre_runtime.deploy.supervision.logs import SUPERVISOR, Log, log_path
@@ -24,9 +24,9 @@ from spectre_runtime.deploy.supervision.readiness import Readiness
 from spectre_runtime.deploy.supervision.run_folder import RunFolder
 from spectre_runtime.deploy.supervision.supervised_worker import SupervisedWorker
 from spectre_runtime.errors import SpectreError
+from spectre_runtime.link.transport.drain_socket import DRAIN_TIMEOUT_S, ask_to_drain
 from spectre_runtime.telemetry.record import DeploymentRecord, Phase, Process
 from spectre_runtime.telemetry.snapshot import RECENT_EVENTS, Event
-from spectre_runtime.transport.drain_socket import DRAIN_TIMEOUT_S, ask_to_drain
 
 TICK_S = 0.2
 _LAST_EVENTS_S = 0.5  # for the streams that are cut to send their error

@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 import psutil
 
-from spectre_runtime.deploy.command import Secrets, WorkerCommand
+from spectre_runtime.deploy.planning.command import Secrets, WorkerCommand
 from spectre_runtime.deploy.supervision.logs import LINE_LIMIT_BYTES, Log
 from spectre_runtime.telemetry.heartbeat import HeartbeatTable
 

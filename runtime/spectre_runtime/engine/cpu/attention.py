@@ -14,12 +14,12 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
-from spectre_runtime.engine.fatal import fatal
 from spectre_runtime.engine.sglang_api.attention import BaseAttentionBackend
 from spectre_runtime.engine.sglang_api.batch_types import ForwardBatch
 from spectre_runtime.engine.sglang_api.memory_types import SlidingWindowKvPool
 from spectre_runtime.engine.sglang_api.model_types import RadixAttention
 from spectre_runtime.engine.sglang_api.runner_types import ModelRunner
+from spectre_runtime.engine.startup.fatal import fatal
 
 # From this many queries a sequence, copying its KV into one block beats reading it in place.
 _MIN_QUERIES_TO_GATHER = 7

@@ -12,7 +12,6 @@ from urllib.parse import urlsplit
 
 import torch
 
-from spectre_runtime.engine.arguments import CPU_ATTENTION
 from spectre_runtime.engine.cpu import tokenizer, weights
 from spectre_runtime.engine.cpu.attention import CpuAttention
 from spectre_runtime.engine.sglang_api.arguments import add_attention_backend_choices
@@ -22,6 +21,7 @@ from spectre_runtime.engine.sglang_api.memory_types import KvPool
 from spectre_runtime.engine.sglang_api.model_arguments import backend_checked_as
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 from spectre_runtime.engine.sglang_api.server_types import ServerArgs
+from spectre_runtime.engine.startup.arguments import CPU_ATTENTION
 
 _LISTEN_TIMEOUT_S = 10
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from spectre_runtime.engine.fatal import fatal
+from spectre_runtime.engine.startup.fatal import fatal
 from spectre_runtime.worker_spec import CpuKernel
 
 Linear = Callable[[torch.Tensor], torch.Tensor]

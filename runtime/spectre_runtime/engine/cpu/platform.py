@@ -2,11 +2,11 @@
 
 import torch
 
-from spectre_runtime.engine.arguments import ALGORITHM, CPU_ATTENTION
 from spectre_runtime.engine.cpu.threads import pin_scheduler
 from spectre_runtime.engine.sglang_api.hook_registry import install_hooks
 from spectre_runtime.engine.sglang_api.model_types import CausalLm
 from spectre_runtime.engine.sglang_api.platform import OutOfTreeCpuPlatform
+from spectre_runtime.engine.startup.arguments import ALGORITHM, CPU_ATTENTION
 
 
 class CpuPlatform(OutOfTreeCpuPlatform):

@@ -9,7 +9,6 @@ from operator import add, gt, itemgetter
 import numpy
 import torch
 
-from spectre_runtime.engine.device import Stopwatch, cells_of, host_buffer
 from spectre_runtime.engine.drafter.kv import DraftSequence
 from spectre_runtime.engine.drafter.step_graphs import (
     COLUMNS,
@@ -21,8 +20,9 @@ from spectre_runtime.engine.drafter.step_graphs import (
     TOP_K,
     StepGraphs,
 )
-from spectre_runtime.protocol.model import Guess
-from spectre_runtime.protocol.peer import CATCH_UP
+from spectre_runtime.engine.passes.device import Stopwatch, cells_of, host_buffer
+from spectre_runtime.link.protocol.model import Guess
+from spectre_runtime.link.protocol.peer import CATCH_UP
 
 _PADDING = (0,) * COLUMNS
 

@@ -7,9 +7,9 @@ import torch
 
 from spectre_runtime.engine.drafter.burst import BurstRunner, PreparedBurst
 from spectre_runtime.engine.drafter.kv import DraftKvCache
-from spectre_runtime.engine.fast_paths import MismatchError, tolerance
 from spectre_runtime.engine.sglang_api.runner_types import ModelRunner
-from spectre_runtime.protocol.model import Guess
+from spectre_runtime.engine.startup.fast_paths import MismatchError, tolerance
+from spectre_runtime.link.protocol.model import Guess
 
 _STEPS = 3
 _MIN_LOGPROB = -60.0  # a smaller probability may round to zero

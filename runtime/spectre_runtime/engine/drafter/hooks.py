@@ -8,7 +8,7 @@ from spectre_runtime.engine.drafter.service import DraftService
 from spectre_runtime.engine.sglang_api.batch_types import ScheduleBatch
 from spectre_runtime.engine.sglang_api.scheduler_types import NextBatchPlan, Scheduler
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
-from spectre_runtime.transport.drain_socket import ask_to_drain
+from spectre_runtime.link.transport.drain_socket import ask_to_drain
 from spectre_runtime.worker_spec import DrafterSpec, current_spec
 
 _service: DraftService | None = None  # a process has one scheduler

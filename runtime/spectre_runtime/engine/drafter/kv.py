@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from spectre_runtime.engine import batches
-from spectre_runtime.engine.device import to_device
+from spectre_runtime.engine.passes import batches
+from spectre_runtime.engine.passes.device import to_device
 from spectre_runtime.engine.sglang_api.memory import evict_from_prefix_cache
 from spectre_runtime.engine.sglang_api.scheduler_types import Scheduler
-from spectre_runtime.protocol.messages import MAX_CHAIN
+from spectre_runtime.link.protocol.messages import MAX_CHAIN
 
 # Slots are taken in bulk: on CUDA, learning which they are means waiting for the device.
 _REFILL_TOKENS = 256

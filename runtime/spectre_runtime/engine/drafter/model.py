@@ -6,26 +6,26 @@ from itertools import accumulate
 
 import torch
 
-from spectre_runtime.engine.arguments import (
-    CPU_ATTENTION,
-    CPU_DRAFT_CONTEXT_CHUNK,
-    GPU_DRAFTER_CHUNK,
-)
-from spectre_runtime.engine.device import Stopwatch, to_device
 from spectre_runtime.engine.drafter.burst import BurstRunner, PreparedBurst
 from spectre_runtime.engine.drafter.burst_check import check_bursts
 from spectre_runtime.engine.drafter.kv import DraftKvCache, DraftSequence
 from spectre_runtime.engine.drafter.recurrent import RecurrentDraftCache
 from spectre_runtime.engine.drafter.step_graphs import MAX_BURST_STEPS, StepGraphs, top_tokens
 from spectre_runtime.engine.drafter.streams import forward_stream
-from spectre_runtime.engine.fast_paths import or_fall_back
-from spectre_runtime.engine.fatal import fatal
+from spectre_runtime.engine.passes.device import Stopwatch, to_device
 from spectre_runtime.engine.sglang_api.config import get_exec
 from spectre_runtime.engine.sglang_api.graphs import has_graphs
 from spectre_runtime.engine.sglang_api.recurrent import state_table
 from spectre_runtime.engine.sglang_api.scheduler_types import Scheduler
-from spectre_runtime.protocol.model import Feed, Guess
-from spectre_runtime.protocol.peer import CATCH_UP
+from spectre_runtime.engine.startup.arguments import (
+    CPU_ATTENTION,
+    CPU_DRAFT_CONTEXT_CHUNK,
+    GPU_DRAFTER_CHUNK,
+)
+from spectre_runtime.engine.startup.fast_paths import or_fall_back
+from spectre_runtime.engine.startup.fatal import fatal
+from spectre_runtime.link.protocol.model import Feed, Guess
+from spectre_runtime.link.protocol.peer import CATCH_UP
 
 _MAX_SEQUENCES = 256
 # A graph reads a sequence's KV again for each of its new tokens. Up to this many tokens of KV in

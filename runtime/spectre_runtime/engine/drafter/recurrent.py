@@ -11,9 +11,9 @@ from operator import add
 
 import torch
 
-from spectre_runtime.engine.device import to_device
 from spectre_runtime.engine.drafter.kv import DraftKvCache, DraftSequence
 from spectre_runtime.engine.drafter.streams import forward_stream
+from spectre_runtime.engine.passes.device import to_device
 from spectre_runtime.engine.sglang_api.memory_types import HybridReqToTokenPool
 from spectre_runtime.engine.sglang_api.recurrent import evict_states, state_slots_per_request
 from spectre_runtime.engine.sglang_api.scheduler_types import Scheduler

@@ -6,24 +6,24 @@ import time
 
 import zmq
 
-from spectre_runtime.control.average import Average
-from spectre_runtime.control.priority import Priority, has_time_for_branches
-from spectre_runtime.control.wait_budget import BOUND_S
-from spectre_runtime.engine.device import SPIN_S, describe_device
 from spectre_runtime.engine.drafter.model import SglangDraftModel
 from spectre_runtime.engine.drafter.status import fixed_status, publish_status
-from spectre_runtime.engine.fatal import announce, fatal
-from spectre_runtime.engine.pools import kv_tokens_in_use
+from spectre_runtime.engine.passes.device import SPIN_S, describe_device
+from spectre_runtime.engine.passes.pools import kv_tokens_in_use
 from spectre_runtime.engine.sglang_api.batch_types import ScheduleBatch
 from spectre_runtime.engine.sglang_api.graphs import has_graphs
 from spectre_runtime.engine.sglang_api.scheduler_types import NextBatchPlan, Scheduler
-from spectre_runtime.protocol import wire
-from spectre_runtime.protocol.drafter_end import TARGET_EXPIRY_S, DrafterEnd
-from spectre_runtime.protocol.messages import MAX_CONTEXT, Identity, Load
-from spectre_runtime.telemetry.drafter_stats import DrafterStats
+from spectre_runtime.engine.startup.fatal import announce, fatal
+from spectre_runtime.estimators.average import Average
+from spectre_runtime.link.protocol import wire
+from spectre_runtime.link.protocol.drafter_end import TARGET_EXPIRY_S, DrafterEnd
+from spectre_runtime.link.protocol.messages import MAX_CONTEXT, Identity, Load
+from spectre_runtime.link.protocol.priority import Priority, has_time_for_branches
+from spectre_runtime.link.protocol.wait_budget import BOUND_S
+from spectre_runtime.link.transport.drain_socket import DRAIN_TIMEOUT_S, serve_drain
+from spectre_runtime.link.transport.sockets import DrafterSocket
+from spectre_runtime.telemetry.drafter.stats import DrafterStats
 from spectre_runtime.telemetry.window import Window
-from spectre_runtime.transport.drain_socket import DRAIN_TIMEOUT_S, serve_drain
-from spectre_runtime.transport.sockets import DrafterSocket
 from spectre_runtime.worker_spec import LINK_SECRET_VARIABLE, DrafterSpec
 
 _LONGEST_STEP_HALF_LIFE_S = 10.0

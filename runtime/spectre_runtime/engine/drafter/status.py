@@ -14,11 +14,11 @@ import msgspec
 
 from spectre_runtime.engine.sglang_api.config import get_serving
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
-from spectre_runtime.protocol.messages import Identity
-from spectre_runtime.telemetry.drafter_report import DrafterReport, own_home
-from spectre_runtime.telemetry.drafter_snapshot import DrafterSnapshot, DraftLoad
-from spectre_runtime.telemetry.drafter_stats import DrafterStats
-from spectre_runtime.transport.status_socket import serve_status, socket_name
+from spectre_runtime.link.protocol.messages import Identity
+from spectre_runtime.link.transport.status_socket import serve_status, socket_name
+from spectre_runtime.telemetry.drafter.report import DrafterReport, own_home
+from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot, DraftLoad
+from spectre_runtime.telemetry.drafter.stats import DrafterStats
 from spectre_runtime.worker_spec import DrafterSpec
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def publish_status(stats: DrafterStats, identity: Identity, run_dir: str) -> Non
 def _add_routes(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """Only a process that serves HTTP has a tokenizer manager."""
     original(*args, **kwargs)
-    from spectre_runtime.engine.routes import add_drafter_routes
+    from spectre_runtime.engine.http.routes import add_drafter_routes
 
     add_drafter_routes(_socket_name())
 

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 
 import torch
 
-from spectre_runtime.engine import graphs
 from spectre_runtime.engine.drafter.kv import DraftKvCache
+from spectre_runtime.engine.passes import graphs
 from spectre_runtime.engine.sglang_api.attention import new_backend, new_triton_decode_backend
 from spectre_runtime.engine.sglang_api.batch_types import ForwardBatch, LogitsOutput
 from spectre_runtime.engine.sglang_api.graphs import graph_key

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from spectre_runtime.engine.fatal import fatal
 from spectre_runtime.engine.sglang_api.lora import misshapen_weight, rehearse_loading
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.startup.fatal import fatal
 
 
 def _misfit(manager: Any, ref: Any) -> str | None:

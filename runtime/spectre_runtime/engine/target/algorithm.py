@@ -2,7 +2,6 @@
 
 import torch
 
-from spectre_runtime.engine.fatal import fatal
 from spectre_runtime.engine.sglang_api.memory_types import ReqToTokenPool
 from spectre_runtime.engine.sglang_api.server_types import ServerArgs
 from spectre_runtime.engine.sglang_api.speculative import (
@@ -13,6 +12,7 @@ from spectre_runtime.engine.sglang_api.speculative import (
     FutureMap,
     SpecInput,
 )
+from spectre_runtime.engine.startup.fatal import fatal
 from spectre_runtime.engine.target.unsupported import refusal
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from spectre_runtime.engine.arguments import ALGORITHM
 from spectre_runtime.engine.sglang_api.batch_types import (
     BatchResult,
     SamplingBatchInfo,
@@ -20,6 +19,7 @@ from spectre_runtime.engine.sglang_api.speculative import (
     register_algorithm,
     replace_is_prefill_only,
 )
+from spectre_runtime.engine.startup.arguments import ALGORITHM
 from spectre_runtime.engine.target import reserved_kv
 from spectre_runtime.engine.target.algorithm import ChainVerifyInput, SpectreAlgorithm
 from spectre_runtime.engine.target.late_drafts import load_then_call_back

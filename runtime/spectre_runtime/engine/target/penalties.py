@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from spectre_runtime.engine.device import to_device
+from spectre_runtime.engine.passes.device import to_device
 from spectre_runtime.engine.sglang_api.request_types import Req
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from spectre_runtime.engine.cpu.threads import CORES
-from spectre_runtime.engine.device import describe_device
+from spectre_runtime.engine.passes.device import describe_device
 from spectre_runtime.engine.sglang_api.config import get_parallel
 from spectre_runtime.engine.sglang_api.scheduler_types import ReplicaController, Watchdog
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
-from spectre_runtime.protocol.messages import Device, TargetIdentity
+from spectre_runtime.link.protocol.messages import Device, TargetIdentity
 from spectre_runtime.worker_spec import RENDEZVOUS_VARIABLE, TargetSpec, share_of_replica
 
 _CONTROLLER_SLEEP_MS = 500

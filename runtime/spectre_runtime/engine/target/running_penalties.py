@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from spectre_runtime.engine.device import to_device
+from spectre_runtime.engine.passes.device import to_device
 from spectre_runtime.engine.sglang_api.batch_types import ScheduleBatch
 from spectre_runtime.engine.sglang_api.request_types import Req
 from spectre_runtime.engine.target.penalties import stop_tokens

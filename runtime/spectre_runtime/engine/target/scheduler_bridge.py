@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from msgspec import structs
 
-from spectre_runtime.engine.device import SPIN_S, Stopwatch
-from spectre_runtime.engine.pools import kv_tokens_in_use
+from spectre_runtime.engine.passes.device import SPIN_S, Stopwatch
+from spectre_runtime.engine.passes.pools import kv_tokens_in_use
 from spectre_runtime.engine.sglang_api.batch_types import DeviceEvent, ScheduleBatch
 from spectre_runtime.engine.sglang_api.config import get_exec, get_memory
 from spectre_runtime.engine.sglang_api.request_types import Req
@@ -21,14 +21,14 @@ from spectre_runtime.engine.target.host_timer import HostTimer
 from spectre_runtime.engine.target.media import text_prompt
 from spectre_runtime.engine.target.replicas import replica_device, replica_identity, this_replica
 from spectre_runtime.engine.target.serving_stats import ServingStats
-from spectre_runtime.protocol.request import Request
-from spectre_runtime.rounds.assembly import TargetCapabilities, build_membership, build_scheduler
-from spectre_runtime.rounds.console import answer
-from spectre_runtime.rounds.membership import TOPICS as MEMBERSHIP_TOPICS
-from spectre_runtime.rounds.round import Round
-from spectre_runtime.transport.console import serve_console
-from spectre_runtime.transport.discovery import Discovery, is_name
-from spectre_runtime.transport.sockets import TargetSockets
+from spectre_runtime.link.protocol.request import Request
+from spectre_runtime.link.transport.console import serve_console
+from spectre_runtime.link.transport.discovery import Discovery, is_name
+from spectre_runtime.link.transport.sockets import TargetSockets
+from spectre_runtime.spec.assembly import TargetCapabilities, build_membership, build_scheduler
+from spectre_runtime.spec.console import answer
+from spectre_runtime.spec.round import Round
+from spectre_runtime.spec.sources.remote.membership import TOPICS as MEMBERSHIP_TOPICS
 from spectre_runtime.worker_spec import LINK_SECRET_VARIABLE, TargetSpec
 
 

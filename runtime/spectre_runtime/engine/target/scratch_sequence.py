@@ -5,12 +5,12 @@ from contextlib import contextmanager
 
 import torch
 
-from spectre_runtime.engine import batches
-from spectre_runtime.engine.device import to_device
-from spectre_runtime.engine.fatal import fatal
+from spectre_runtime.engine.passes import batches
+from spectre_runtime.engine.passes.device import to_device
 from spectre_runtime.engine.sglang_api.memory_types import KvAllocator
 from spectre_runtime.engine.sglang_api.recurrent import state_table
 from spectre_runtime.engine.sglang_api.runner_types import ModelRunner, TpWorker
+from spectre_runtime.engine.startup.fatal import fatal
 
 _PREFILL_CHUNK = 512
 

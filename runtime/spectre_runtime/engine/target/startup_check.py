@@ -8,19 +8,19 @@ from typing import NoReturn
 
 import torch
 
-from spectre_runtime.control.costs import TIMED_PASS_SIZES
-from spectre_runtime.engine import batches
-from spectre_runtime.engine.device import Stopwatch, to_device
-from spectre_runtime.engine.fast_paths import MismatchError, tolerance
-from spectre_runtime.engine.fatal import fatal
+from spectre_runtime.engine.passes import batches
+from spectre_runtime.engine.passes.device import Stopwatch, to_device
 from spectre_runtime.engine.sglang_api.config import get_exec
 from spectre_runtime.engine.sglang_api.graphs import has_graphs
 from spectre_runtime.engine.sglang_api.recurrent import fill_state_scratch
 from spectre_runtime.engine.sglang_api.runner_types import TpWorker
+from spectre_runtime.engine.startup.fast_paths import MismatchError, tolerance
+from spectre_runtime.engine.startup.fatal import fatal
 from spectre_runtime.engine.target.recurrent import RecurrentStates
 from spectre_runtime.engine.target.scratch_sequence import ScratchSequence, scratch_sequence
 from spectre_runtime.engine.target.verify import LaunchedPass, VerifyPass
 from spectre_runtime.engine.target.width_backends import WidthBackends
+from spectre_runtime.estimators.costs import TIMED_PASS_SIZES
 
 _PROMPT = (
     "The river runs through the town and out to the sea, past the old mill and the new bridge."

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from spectre_runtime.engine.device import Stopwatch, cells_of, host_buffer, to_device
+from spectre_runtime.engine.passes.device import Stopwatch, cells_of, host_buffer, to_device
 from spectre_runtime.engine.sglang_api.batch_types import BatchResult, LogitsOutput, ScheduleBatch
 from spectre_runtime.engine.sglang_api.forward import TARGET_VERIFY
 from spectre_runtime.engine.sglang_api.runner_types import TpWorker

@@ -7,10 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, cast
 
-from spectre_runtime.control.widths import graph_widths
 from spectre_runtime.engine.cpu.attention import CpuAttention
-from spectre_runtime.engine.fatal import announce
-from spectre_runtime.engine.graphs import capture
+from spectre_runtime.engine.passes.graphs import capture
 from spectre_runtime.engine.sglang_api.attention import new_backend
 from spectre_runtime.engine.sglang_api.config import get_context, get_parallel
 from spectre_runtime.engine.sglang_api.graphs import has_graphs
@@ -19,6 +17,8 @@ from spectre_runtime.engine.sglang_api.runner_types import (
     GraphRunner,
     ModelRunner,
 )
+from spectre_runtime.engine.startup.fatal import announce
+from spectre_runtime.widths import graph_widths
 from spectre_runtime.worker_spec import TargetSpec
 
 

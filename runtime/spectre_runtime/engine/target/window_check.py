@@ -11,9 +11,9 @@ from typing import cast
 
 import torch
 
-from spectre_runtime.engine import batches
 from spectre_runtime.engine.cpu.attention import by_head
-from spectre_runtime.engine.device import to_device
+from spectre_runtime.engine.passes import batches
+from spectre_runtime.engine.passes.device import to_device
 from spectre_runtime.engine.sglang_api.attention import attention_layers
 from spectre_runtime.engine.sglang_api.memory_types import SlidingWindowKvPool
 from spectre_runtime.engine.sglang_api.model_types import RadixAttention

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from spectre_runtime.engine.device import Stopwatch, describe_device
-from spectre_runtime.engine.fast_paths import or_fall_back
-from spectre_runtime.engine.fatal import fatal
+from spectre_runtime.engine.passes.device import Stopwatch, describe_device
 from spectre_runtime.engine.sglang_api.batch_types import BatchResult, ScheduleBatch
 from spectre_runtime.engine.sglang_api.config import get_parallel
 from spectre_runtime.engine.sglang_api.graphs import has_graphs
@@ -22,6 +20,8 @@ from spectre_runtime.engine.sglang_api.speculative import (
     record_stream_for_verify,
     set_target_worker,
 )
+from spectre_runtime.engine.startup.fast_paths import or_fall_back
+from spectre_runtime.engine.startup.fatal import fatal
 from spectre_runtime.engine.target import flashinfer_window, recurrent
 from spectre_runtime.engine.target.algorithm import NextRoundInput
 from spectre_runtime.engine.target.host_seq_lens import HostSeqLens
@@ -36,9 +36,9 @@ from spectre_runtime.engine.target.unsupported import model_refusal
 from spectre_runtime.engine.target.verify import LaunchedPass, VerifyPass
 from spectre_runtime.engine.target.width_backends import WidthBackends
 from spectre_runtime.engine.target.window_check import check_window_reach
-from spectre_runtime.rounds.assembly import TargetCapabilities
-from spectre_runtime.rounds.round import Round
-from spectre_runtime.telemetry.measurements import Costs
+from spectre_runtime.spec.assembly import TargetCapabilities
+from spectre_runtime.spec.round import Round
+from spectre_runtime.telemetry.saved_costs.measurements import Costs
 from spectre_runtime.worker_spec import TargetSpec, current_spec
 
 

@@ -1,1 +1,0 @@
-"""Decisions about rounds: no I/O, no tensors."""

@@ -1,0 +1,1 @@
+"""Finds, attaches and detaches drafters."""

@@ -1,0 +1,1 @@
+"""From settings to the workers' command lines, before any weights load."""

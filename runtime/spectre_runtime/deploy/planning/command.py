@@ -1,0 +1,178 @@
+"""The command line and environment of one worker."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from spectre_runtime.client import ADMIN_KEY_VARIABLE
+from spectre_runtime.deploy.doctor.toolchain import Toolchain
+from spectre_runtime.deploy.placement.demand import Placement
+from spectre_runtime.deploy.planning.link import SECRET_VARIABLE
+from spectre_runtime.deploy.settings import ServerSettings
+from spectre_runtime.deploy.units import commas
+from spectre_runtime.worker_spec import (
+    ADMIN_API_KEY_VARIABLE,
+    API_KEY_VARIABLE,
+    GENERATED_ADMIN_KEY_VARIABLE,
+    LINK_SECRET_VARIABLE,
+    RENDEZVOUS_VARIABLE,
+    SPEC_VARIABLE,
+    WORKER_MODULE,
+    WorkerSpec,
+    encode_spec,
+    share_of_replica,
+)
+
+_NOT_INHERITED = (
+    *(API_KEY_VARIABLE, ADMIN_API_KEY_VARIABLE, GENERATED_ADMIN_KEY_VARIABLE, LINK_SECRET_VARIABLE),
+    *("SPECTRE_API_KEY", ADMIN_KEY_VARIABLE, SECRET_VARIABLE),
+)
+_CPU_TUNING = {
+    # Every pass streams all the weights, which huge pages make cheaper.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    # OpenMP's idle threads would spin for milliseconds, on cores that the other model now needs.
+    "GOMP_SPINCOUNT": "30000",
+}
+
+
+class Secrets(Struct, frozen=True):
+    api_key: str | None = None
+    link: str | None = None
+    admin_api_key: str | None = None
+    generated_admin_key: str | None = None  # for spectre's routes, if there is only an API key
+
+    @property
+    def key_for_changes(self) -> str | None:
+        """The one that spectre's own routes take."""
+        return self.admin_api_key or self.generated_admin_key
+
+    def __repr__(self) -> str:
+        return "Secrets(...)"
+
+
+class WorkerCommand(Struct, frozen=True, kw_only=True):
+    """Holds no secret, so it can be printed."""
+
+    argv: tuple[str, ...]
+    variables: dict[str, str]  # set on top of the inherited environment
+    cpus: tuple[int, ...]
+    rendezvous: str  # a file, which must not outlive the worker
+
+    def environment(self, secrets: Secrets) -> dict[str, str]:
+        inherited = {k: v for k, v in os.environ.items() if k not in _NOT_INHERITED}
+        # Kubernetes sets this to tcp://... when a service is named sglang.
+        if not inherited.get("SGLANG_PORT", "0").isdecimal():
+            del inherited["SGLANG_PORT"]
+        hidden = {
+            API_KEY_VARIABLE: secrets.api_key,
+            ADMIN_API_KEY_VARIABLE: secrets.admin_api_key,
+            GENERATED_ADMIN_KEY_VARIABLE: secrets.generated_admin_key,
+            LINK_SECRET_VARIABLE: secrets.link,
+        }
+        return inherited | self.variables | {k: v for k, v in hidden.items() if v}
+
+
+def worker_command(
+    spec: WorkerSpec,
+    folder: Path,
+    place: Placement,
+    settings: ServerSettings,
+    *,
+    port: int,
+    extra: Sequence[str] = (),
+    front: bool = True,
+    toolchain: Toolchain | None = None,
+) -> WorkerCommand:
+    """`front`: the settings' name, context length, parsers and so on are meant for this worker."""
+    options = {
+        "--model-path": folder,
+        "--served-model-name": (front and settings.served_model_name) or spec.model,
+        "--host": settings.host,
+        "--port": port,
+        "--device": place.device,
+        "--tp-size": place.tp,
+        "--dp-size": place.replicas > 1 and place.replicas,
+        "--context-length": front and settings.context_length,
+        "--mem-fraction-static": place.mem_fraction or (front and settings.mem_fraction_static),
+        "--max-total-tokens": (place.device == "cpu" or place.shared) and place.kv_tokens,
+        "--tool-call-parser": _parser(settings.tool_call_parser, front),
+        "--reasoning-parser": _parser(settings.reasoning_parser, front),
+    }
+    argv = [sys.executable, "-m", WORKER_MODULE]
+    for flag, value in options.items():
+        if value:
+            argv += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+    if not (place.device == "cuda" if settings.overlap is None else settings.overlap):
+        argv.append("--disable-overlap-schedule")
+    if settings.enable_metrics:
+        argv.append("--enable-metrics")
+    argv += place.arguments
+    if place.tp > 1 and not all(gpu.index_is_ordinal for gpu in place.gpus):
+        argv.append("--disable-custom-all-reduce")  # it cannot read a mask of UUIDs
+    variables = _gpu_variables(place) if place.gpus else _cpu_variables(place, port)
+    if place.gpus and toolchain:
+        variables |= toolchain.variables
+    variables |= _local_variables(settings.host, os.environ)
+    # Torch's TCP rendezvous listens on every interface, with no password. A file has permissions.
+    rendezvous = f"{spec.run_dir}/{os.urandom(4).hex()}.rendezvous"
+    variables[RENDEZVOUS_VARIABLE] = f"file://{rendezvous}"
+    variables[SPEC_VARIABLE] = encode_spec(spec)
+    return WorkerCommand(
+        argv=(*argv, *extra), variables=variables, cpus=place.cpus, rendezvous=rendezvous
+    )
+
+
+def _parser(name: str, front: bool) -> str | None:
+    return None if name == "off" else name if front else "auto"
+
+
+def _cpu_variables(place: Placement, port: int) -> dict[str, str]:
+    shares = [
+        share_of_replica(place.cpus, replica, place.replicas, place.tp)
+        for replica in range(place.replicas)
+    ]
+    each = len(shares[0]) // place.tp
+    variables = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(each)}
+    variables["OMP_THREAD_LIMIT"] = str(each)  # lets wide passes work in strips that fit the cache
+    variables |= {name: value for name, value in _CPU_TUNING.items() if name not in os.environ}
+    if place.tp * place.replicas > 1:
+        ranks = (commas(own[rank * each :][:each]) for own in shares for rank in range(place.tp))
+        variables["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(ranks)
+    # These only name SGLang's shared memory. It would take them from a TCP rendezvous.
+    return variables | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+
+
+def _gpu_variables(place: Placement) -> dict[str, str]:
+    variables = {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # the order in which NVML numbered them
+        "CUDA_VISIBLE_DEVICES": commas(_device_mask(place)),
+    }
+    if place.tp > 1:  # placement has allowed for the fullest rank
+        variables["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
+    return variables
+
+
+def _device_mask(place: Placement) -> list[str]:
+    """A UUID means one GPU to NVML and CUDA alike, but SGLang's all-reduce reads only numbers."""
+    if place.tp > 1 and all(gpu.index_is_ordinal for gpu in place.gpus):
+        return [gpu.mask_entry for gpu in place.gpus]
+    return [gpu.uuid or gpu.label for gpu in place.gpus]
+
+
+def _local_variables(host: str, inherited: Mapping[str, str]) -> dict[str, str]:
+    """All ranks are on this machine, so their traffic keeps off the network and off proxies."""
+    direct = inherited.get("no_proxy") or inherited.get("NO_PROXY")
+    hosts = dict.fromkeys(filter(None, [direct, "localhost", "127.0.0.1", "::1", host]))
+    defaults = {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "SGLANG_HOST_IP": "127.0.0.1",
+    }
+    return {name: value for name, value in defaults.items() if name not in inherited} | {
+        "no_proxy": "*" if direct == "*" else commas(hosts),
+        "PYTHONSAFEPATH": "1",  # a folder named sglang in the working directory must not shadow it
+        "PYTHONUNBUFFERED": "1",
+    }

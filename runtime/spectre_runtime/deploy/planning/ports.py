@@ -1,0 +1,98 @@
+"""TCP ports, checked and reserved before any weights load."""
+
+import errno
+import hashlib
+import os
+import socket
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack
+from urllib.parse import urlsplit
+
+from spectre_runtime.deploy.supervision.runs import live_runs
+from spectre_runtime.errors import UsageError
+
+SEARCH_RANGE = 200
+_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def http_url(host: str, port: int) -> str:
+    """The URL at which this machine reaches a server that listens on `host`."""
+    host = _WILDCARDS.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def promised_ports() -> set[int]:
+    """Those of other deployments, whose servers may be loading and not listening yet."""
+    workers = [worker for run in live_runs() for worker in run.record.workers]
+    addresses = [address for w in workers for address in (w.url, w.endpoint) if address]
+    return {port for address in addresses if (port := urlsplit(address).port)}
+
+
+def require_port(host: str, port: int, taken: Collection[int], flag: str) -> int:
+    if port in taken or not _is_free(host, port):
+        raise port_in_use(port, flag)
+    return port
+
+
+def port_in_use(port: int | None, flag: str) -> UsageError:
+    return UsageError(
+        f"Port {port} is already in use. Choose another with {flag}, "
+        "or stop what holds it (`spectre down`, if that is spectre)."
+    )
+
+
+def reserve(addresses: Iterable[str]) -> ExitStack:
+    """Keep other starts off these URLs and link addresses, until the result is closed.
+
+    A server listens only once it has loaded. Until then an abstract socket stands for its port:
+    one process at most can bind that, whatever its user, and it ends with the process.
+    """
+    with ExitStack() as held:
+        for address in addresses:
+            lock = held.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+            try:
+                lock.bind(_lock_name(address))
+            except OSError:
+                raise UsageError(
+                    f"{address} is already in use by another start. Choose another port or path."
+                ) from None
+        return held.pop_all()
+
+
+def next_free_port(host: str, first: int, taken: Collection[int]) -> int:
+    for port in range(first, min(first + SEARCH_RANGE, 65536)):
+        if port not in taken and _is_free(host, port):
+            return port
+    raise UsageError(f"No port is free just above {first - 1}. Name one with --draft-port.")
+
+
+def _lock_name(address: str) -> str:
+    if address.startswith("ipc://"):  # containers may have different folders at one path
+        folder, name = os.path.split(address.removeprefix("ipc://"))
+        stat = os.stat(folder)
+        place: tuple[object, ...] = (stat.st_dev, stat.st_ino, name)
+    else:
+        parts = urlsplit(address)
+        host = parts.hostname or ""
+        place = ((_WILDCARDS | {"localhost": "127.0.0.1"}).get(host, host), parts.port)
+    return "\0spectre-" + hashlib.sha256(ascii(place).encode()).hexdigest()
+
+
+def _is_reserved(host: str, port: int) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        return probe.connect_ex(_lock_name(http_url(host, port))) == 0
+
+
+def _is_free(host: str, port: int) -> bool:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, port))
+    except (OSError, TypeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            return False
+        raise UsageError(
+            f"Cannot listen on {host} port {port}: {error}. "
+            "Use an address of this machine, such as 127.0.0.1 or 0.0.0.0, and a port above 1023."
+        ) from None
+    return not _is_reserved(host, port)

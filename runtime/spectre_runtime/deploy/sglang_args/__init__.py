@@ -1,0 +1,1 @@
+"""The flags that go on to SGLang: parsed, checked and refused."""

@@ -1,0 +1,1 @@
+"""Turns the calls that would end an SGLang server into errors."""

@@ -1,0 +1,63 @@
+"""Runs clients' logit processors so that one that fails ends only its own request."""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from spectre_runtime.engine.http.request_checks import MAX_LOGIT
+from spectre_runtime.engine.sglang_api.batch_types import SamplingBatchInfo, ScheduleBatch
+from spectre_runtime.engine.sglang_api.request_types import Req
+from spectre_runtime.engine.sglang_api.requests import fail_running_request
+from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+
+Processor = Callable[[torch.Tensor, list[Any]], torch.Tensor]
+Row = tuple[Req, Any]  # a request and its `custom_params`
+
+_is_building_a_batch = False
+
+logger = logging.getLogger(__name__)
+
+
+def _name_the_requests(
+    original: Callable[..., SamplingBatchInfo], cls: type, batch: ScheduleBatch, *args: Any
+) -> SamplingBatchInfo:
+    """SGLang keeps this list in step with the batch, and hands each processor its rows of it."""
+    global _is_building_a_batch
+    _is_building_a_batch = True
+    try:
+        info = original(cls, batch, *args)
+    finally:
+        _is_building_a_batch = False
+    if info.custom_params is not None:
+        info.custom_params = list(zip(batch.reqs, info.custom_params, strict=True))
+    return info
+
+
+def _contained(original: Callable[..., Processor], *args: Any) -> Processor:
+    if not _is_building_a_batch:  # the HTTP process loads one to look at its class
+        return original(*args)
+    load = cache(lambda: original(*args))  # loading runs the client's code too
+
+    def process(logits: torch.Tensor, rows: list[Row]) -> torch.Tensor:
+        try:
+            result = load()(logits.clone(), [params for _, params in rows])
+            if result.shape != logits.shape or not (result.amax(1) > -MAX_LOGIT).all():
+                raise ValueError("it must return logits of the same shape, with a token to choose")
+            return result.to(logits).clamp(max=MAX_LOGIT)
+        except (Exception, SystemExit) as error:
+            if len(rows) > 1:  # these requests share the processor, but not its parameters
+                return torch.cat([process(logits[i, None], [row]) for i, row in enumerate(rows)])
+            logger.warning("A request's logit processor failed", exc_info=True)
+            fail_running_request(rows[0][0], f"custom_logit_processor failed: {error!a:.300}")
+            return logits
+
+    return process
+
+
+HOOKS: Hooks = {
+    Seam.NEW_SAMPLING_INFO: _name_the_requests,
+    Seam.LOAD_LOGIT_PROCESSOR: _contained,
+}

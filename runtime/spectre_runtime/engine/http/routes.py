@@ -1,0 +1,100 @@
+"""Status, settings and metrics on a worker's own HTTP server, under its keys."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from fastapi import Response
+
+from spectre_runtime.client import COSTS_ROUTE, CUT_ROUTE, STATUS_ROUTE
+from spectre_runtime.consoles import Consoles
+from spectre_runtime.engine.http.admin import admin_route
+from spectre_runtime.engine.http.attach_routes import add_attach_routes
+from spectre_runtime.engine.http.settings_routes import add_settings_routes, silent_reply
+from spectre_runtime.engine.sglang_api.config import get_observability
+from spectre_runtime.engine.sglang_api.generation import fail_all_requests
+from spectre_runtime.engine.sglang_api.http_app import app
+from spectre_runtime.link.transport.status_socket import read_status
+from spectre_runtime.telemetry.devices.reader import DeviceSampler
+from spectre_runtime.telemetry.drafter.report import completed, read_report
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, DrafterSnapshot
+from spectre_runtime.telemetry.record import DeploymentRecord, read_record
+from spectre_runtime.telemetry.snapshot import RECENT_EVENTS, Snapshot
+from spectre_runtime.worker_spec import TargetSpec
+
+
+def add_routes(spec: TargetSpec) -> None:
+    sampler, consoles = DeviceSampler(), Consoles(spec.run_dir, spec.replicas)
+
+    def snapshot() -> Snapshot | None:
+        snapshot = consoles.status()
+        if snapshot and (record := read_record(Path(spec.run_dir))):
+            _add_supervisors_view(snapshot, record)
+            snapshot.devices = sampler.sample(record.workers)
+        return snapshot
+
+    _add_status_routes(snapshot)
+    add_attach_routes(spec, consoles.ask)
+    add_settings_routes(consoles.ask)
+
+    @app.get(COSTS_ROUTE)
+    def costs() -> Response:
+        return _json(consoles.ask("costs"))
+
+
+def add_drafter_routes(status_socket: str) -> None:
+    sampler = DeviceSampler()
+
+    def snapshot() -> DrafterSnapshot | None:
+        report = read_report(read_status(status_socket))
+        return completed(report, sampler) if report else None
+
+    _add_status_routes(snapshot)
+
+
+def add_cut_route() -> None:
+    @app.post(CUT_ROUTE)
+    @admin_route
+    async def cut_requests() -> int:
+        """For the supervisor, which is about to kill this server."""
+        return fail_all_requests("The server stopped before this request finished. Send it again.")
+
+
+def _add_status_routes(snapshot: Callable[[], AnySnapshot | None]) -> None:
+    @app.get(STATUS_ROUTE)
+    def status() -> Response:
+        current = snapshot()
+        return _json(msgspec.json.encode(current) if current else None)
+
+    @app.get("/metrics")
+    def metrics() -> Response:
+        # Imported late: SGLang must choose prometheus_client's multiprocess folder first.
+        from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+        from prometheus_client.multiprocess import MultiProcessCollector
+
+        from spectre_runtime.telemetry.metrics import SnapshotCollector
+
+        registry: Any = CollectorRegistry()
+        registry.register(SnapshotCollector(snapshot))
+        if get_observability().enable_metrics:
+            MultiProcessCollector(registry)
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+
+def _json(body: bytes | None) -> Response:
+    return silent_reply() if body is None else Response(body, media_type="application/json")
+
+
+def _add_supervisors_view(snapshot: Snapshot, record: DeploymentRecord) -> None:
+    if record.phase != "ready":
+        snapshot.state = record.phase
+    snapshot.started, snapshot.setup_key = record.supervisor.started, record.setup_key
+    events = sorted([*snapshot.events, *record.events], key=lambda event: event.time)
+    snapshot.events = events[-RECENT_EVENTS:]
+    drafters = {drafter.endpoint: drafter for drafter in snapshot.drafters}
+    for worker in record.workers:
+        entry = snapshot.target if worker.role == "target" else drafters.get(worker.endpoint or "")
+        if entry is not None:
+            entry.model, entry.url = worker.model, worker.url
+            entry.pid = worker.process.pid if worker.process else None

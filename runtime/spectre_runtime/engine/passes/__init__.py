@@ -1,0 +1,1 @@
+"""Forward passes of our own, for the target and the drafter alike."""

@@ -1,0 +1,1 @@
+"""What a worker sets up as it starts."""

@@ -1,0 +1,55 @@
+"""Which hooks each kind of worker installs."""
+
+from spectre_runtime.engine.cpu import adapters as cpu_adapters
+from spectre_runtime.engine.cpu import hooks as cpu
+from spectre_runtime.engine.drafter import hooks as drafter
+from spectre_runtime.engine.drafter import window_heads
+from spectre_runtime.engine.guards import hooks as guards
+from spectre_runtime.engine.guards import logit_processors, weight_updates
+from spectre_runtime.engine.http import admin, input_embeds, liveness, redaction, request_checks
+from spectre_runtime.engine.passes import graphs
+from spectre_runtime.engine.sglang_api.hook_registry import apply_hooks, register_hooks, unapplied
+from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.startup import borrowed
+from spectre_runtime.engine.startup.fatal import REINSTALL, fatal
+from spectre_runtime.engine.target import adapter_fit, adapters, media, replicas, reply_counts
+from spectre_runtime.engine.target import hooks as target
+from spectre_runtime.worker_spec import DrafterSpec, TargetSpec, WorkerSpec
+
+
+def install(spec: WorkerSpec) -> None:
+    liveness.register()
+    hooks = redaction.HOOKS | liveness.HOOKS
+    if spec.device == "cpu":
+        cpu.register()
+        hooks |= cpu.HOOKS | cpu_adapters.HOOKS
+    if spec.replicas > 1:
+        hooks |= replicas.HOOKS
+    if isinstance(spec, TargetSpec | DrafterSpec):
+        hooks |= graphs.HOOKS | guards.HOOKS | admin.HOOKS | request_checks.HOOKS
+        hooks |= input_embeds.HOOKS | logit_processors.HOOKS | weight_updates.HOOKS
+    if isinstance(spec, TargetSpec):
+        target.register()
+        hooks |= (
+            target.HOOKS | adapters.HOOKS | adapter_fit.HOOKS | media.HOOKS | reply_counts.HOOKS
+        )
+    if isinstance(spec, DrafterSpec):
+        hooks |= drafter.HOOKS | window_heads.HOOKS
+    _apply(hooks)
+
+
+def install_borrowed() -> None:
+    """Of the guards it needs one: drafts would run on memory that has been released."""
+    hooks = borrowed.HOOKS | graphs.HOOKS | drafter.HOOKS | window_heads.HOOKS
+    hooks[Seam.RELEASE_MEMORY] = guards.HOOKS[Seam.RELEASE_MEMORY]
+    if borrowed.needs_cpu_platform():
+        cpu.register()
+        hooks |= cpu.HOOKS | borrowed.CPU_HOOKS
+    _apply(hooks)
+
+
+def _apply(hooks: Hooks) -> None:
+    register_hooks(hooks)
+    apply_hooks()
+    if failed := unapplied(hooks):
+        fatal(f"SGLang has no {', '.join(failed)}. {REINSTALL}")

@@ -1,0 +1,1 @@
+"""Running estimates of costs and acceptance, learnt from measurements."""

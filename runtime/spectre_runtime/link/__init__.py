@@ -1,0 +1,1 @@
+"""The link between a target and its drafters: the protocol, and the sockets that carry it."""

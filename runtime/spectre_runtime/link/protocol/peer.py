@@ -1,0 +1,254 @@
+"""One target, as the drafter's end sees it. Nothing here can reach another target's state."""
+
+from collections import deque
+from heapq import nlargest
+from math import ceil, inf, log
+
+from spectre_runtime.link.protocol.messages import (
+    LEAST_PREFILL,
+    MAX_CHAIN,
+    MAX_REQUESTS,
+    MAX_TIMINGS,
+    Draft,
+    Drafts,
+    Order,
+    Stage,
+    Sync,
+    TargetIdentity,
+    Update,
+    Work,
+)
+from spectre_runtime.link.protocol.model import DraftModel
+from spectre_runtime.link.protocol.stream import Line, Stream
+
+CATCH_UP = 4  # a line this few tokens behind is drafting, not prefilling
+_LEAST_BRANCH_CHANCE = 0.01
+_DOUBTFUL_ODDS = 0.6
+_CHUNKS_IN_A_WAIT = 4
+
+
+def steps_before_doubt(promise: float, floor: float) -> int:
+    """A burst cannot end early, so it goes only as far as doubtful drafts would still pay."""
+    return max(1, ceil((log(floor) - log(max(promise, floor))) / log(_DOUBTFUL_ODDS)))
+
+
+class Peer:
+    def __init__(self, model: DraftModel, vocabulary: int, now: float) -> None:
+        self._model = model
+        self.max_guesses = getattr(model, "max_guesses", MAX_CHAIN)  # 0.1.0's models lack it
+        self._vocabulary = vocabulary
+        self.heard = now
+        self.instance = 0  # as its Hello gives it
+        self.identity: TargetIdentity | None = None
+        self.knows_drain = False
+        self.round = 0
+        self.streams: dict[int, Stream] = {}
+        self.work = Work()
+        self.changes = 0  # counts what may outdate a burst that was prepared for its streams
+        self._order = Order()
+        self._reported = Stage.DONE
+        self._branched = True
+        self._prefill_left = 0  # tokens that the target will still wait for in this round
+        self._prefill_seconds_left = inf
+        self._unknown: list[int] = []
+        self._refused: list[int] = []
+        self._recently_refused: deque[int] = deque(maxlen=MAX_REQUESTS)
+        self._news = False
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(stream.main.committed) for stream in self.streams.values())
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._order.wait and self._reported < Stage.READY
+
+    @property
+    def is_owed_drafts(self) -> bool:
+        return self._reported < Stage.DONE
+
+    @property
+    def prefill_chunk(self) -> int:
+        """A wait may end with a whole chunk, so a lowered `quick_prefill` shortens those too."""
+        chunk, lowered = self._model.prefill_chunk, self._order.quick_prefill
+        return min(chunk, max(LEAST_PREFILL, lowered // _CHUNKS_IN_A_WAIT)) if lowered else chunk
+
+    def apply(self, sync: Sync, context: int, quick_prefill: int, room: int) -> None:
+        """`room` is how many more tokens of context this target may bring."""
+        self.round, self._order = sync.round, sync.order
+        self.changes += 1
+        self._reported, self._branched = Stage.WORKING, not sync.order.branches
+        self._unknown, self._refused = [], []
+        self._prefill_left, self._prefill_seconds_left = quick_prefill, inf
+        if sync.order.quick_prefill:
+            quick_prefill = min(quick_prefill, sync.order.quick_prefill)
+            self._prefill_seconds_left = sync.order.prefill_seconds or inf
+        for update in sync.updates:
+            if not update.base:
+                self.drop(update.request)
+                if not 0 < len(update.tokens) <= room or not self._open(update):
+                    self._refused.append(update.request)
+                    continue
+                room -= len(update.tokens)
+            elif not self._extend(update):
+                # The reply that told of a refusal may have come too late to count.
+                was_refused = update.request in self._recently_refused
+                (self._refused if was_refused else self._unknown).append(update.request)
+                continue
+            stream = self.streams[update.request]
+            main = stream.main
+            stream.verify = min(update.verify, self.max_guesses)
+            # Even with nothing to draft, a new prompt is prefilled now, as on the target.
+            main.goal = max(self._goal(stream), not update.base)
+            if len(main.committed) + main.goal > context:
+                self.refuse(update.request)
+            elif main.backlog > CATCH_UP:
+                stream.in_background = main.backlog > quick_prefill
+                if not stream.in_background:
+                    quick_prefill -= main.backlog
+                    self._prefill_left -= main.backlog
+
+    def drop(self, request: int) -> None:
+        if stream := self.streams.pop(request, None):
+            stream.close()
+            self.changes += 1
+
+    def refuse(self, request: int) -> None:
+        self.drop(request)
+        self._refused.append(request)
+        self._recently_refused.append(request)
+        self._news = True
+
+    def next_lines(self, may_branch: bool) -> list[tuple[int, Line, int]]:
+        """(request, line, guesses missing) for the most urgent work."""
+        if self.is_waiting:
+            unready = self._unready()
+            most = self._steps_before_doubt([stream for _, stream in unready])
+            return [(n, s.main, min(most, s.verify - len(s.main.guesses))) for n, s in unready]
+        streams = [(n, s) for n, s in self.streams.items() if not s.in_background]
+        if not self._branched and all(len(s.main.guesses) > s.verify for _, s in streams):
+            self._branched = True
+            if may_branch:
+                self._branch([stream for _, stream in streams])
+        lines = [(n, s.main) for n, s in streams] + [(n, b) for n, s in streams for b in s.branches]
+        most = self._order.ahead + 1 if self._branched else 1
+        return [
+            (number, line, max(1, min(most, line.goal - len(line.guesses))))
+            for number, line in lines
+            if len(line.guesses) < line.goal
+        ]
+
+    def background(self) -> tuple[int, Stream] | None:
+        """A long prompt that may be prefilled now."""
+        has_time = self._prefill_left > 0 and self._prefill_seconds_left > 0
+        if self._order.takes_turns and not (self.is_waiting and has_time):
+            return None
+        return next(((n, s) for n, s in self.streams.items() if s.in_background), None)
+
+    def caught_up(self, stream: Stream) -> None:
+        stream.in_background = False
+        self._reported = min(self._reported, Stage.READY)
+
+    def timed_prefill(self, tokens: int, seconds: float, in_background: bool = False) -> None:
+        self.work.prefill_tokens += tokens
+        self.work.prefill_seconds += seconds
+        self._prefill_left -= tokens if in_background else 0
+        self._prefill_seconds_left -= seconds
+
+    def timed_step(self, sequences: int, seconds: float) -> None:
+        if len(self.work.steps) < MAX_TIMINGS:
+            self.work.steps.append((sequences, max(seconds, 1e-9)))
+
+    def reply(self) -> Drafts | None:
+        """A reply, whenever a stage is reached or a request had to go."""
+        stage = self._stage()
+        if stage == Stage.WORKING or (stage <= self._reported and not self._news):
+            return None
+        drafts = [
+            Draft(
+                number,
+                len(stream.main.committed),
+                [line.chain(self._vocabulary) for line in (stream.main, *stream.branches)],
+            )
+            for number, stream in self.streams.items()
+            if not stream.in_background
+        ]
+        refused = self._refused[:MAX_REQUESTS]
+        reply = Drafts(self.round, stage, drafts, self._unknown, refused, self.work)
+        self._reported, self._news = stage, False
+        self._unknown, self._refused, self.work = [], [], Work()
+        return reply
+
+    def _open(self, update: Update) -> bool:
+        cache = self._model.open() if len(self.streams) < MAX_REQUESTS else None
+        if cache is not None:
+            self.streams[update.request] = Stream(self._model, cache, update.tokens)
+        return cache is not None
+
+    def _extend(self, update: Update) -> bool:
+        stream = self.streams.get(update.request)
+        known = stream.main.committed[update.base :] if stream else []  # from an express round
+        if (
+            stream is None
+            or len(stream.main.committed) < update.base
+            or known != update.tokens[: len(known)]
+        ):
+            self.drop(update.request)
+            return False
+        rolled_back, hit = stream.commit(update.tokens[len(known) :])
+        self.work.rollbacks += rolled_back
+        self.work.branch_hits += hit
+        return True
+
+    def _goal(self, stream: Stream) -> int:
+        return min(stream.verify + self._order.ahead, self.max_guesses)
+
+    def _unready(self) -> list[tuple[int, Stream]]:
+        return [
+            (number, stream)
+            for number, stream in self.streams.items()
+            if len(stream.main.guesses) < stream.verify and not stream.in_background
+        ]
+
+    def _steps_before_doubt(self, unready: list[Stream]) -> int:
+        floor = self._order.floor
+        if not floor or self._model.longest_burst == 1:
+            return MAX_CHAIN
+        return steps_before_doubt(sum(stream.reach(self._order.odds) for stream in unready), floor)
+
+    def _stage(self) -> Stage:
+        if self.is_waiting and (unready := [stream for _, stream in self._unready()]):
+            hopeless = (
+                self._order.floor
+                and all(stream.main.guesses for stream in unready)
+                and sum(stream.reach(self._order.odds) for stream in unready) < self._order.floor
+            )
+            if not hopeless:
+                return Stage.WORKING
+            for stream in unready:
+                stream.verify = len(stream.main.guesses)
+                stream.main.goal = self._goal(stream)
+        if self._order.takes_turns and self.background():
+            return Stage.WORKING
+        unfinished = any(
+            len(line.guesses) < line.goal
+            for stream in self.streams.values()
+            if not stream.in_background
+            for line in (stream.main, *stream.branches)
+        )
+        if not unfinished:
+            return Stage.DONE
+        return Stage.READY if self._order.wait else Stage.WORKING
+
+    def _branch(self, streams: list[Stream]) -> None:
+        points = [
+            (*point, stream)
+            for stream in streams
+            if not stream.branches
+            for point in stream.turning_points(self._order.odds)
+        ]
+        for chance, position, rank, stream in nlargest(
+            self._order.branches, points, key=lambda point: point[0]
+        ):
+            if chance >= _LEAST_BRANCH_CHANCE:
+                stream.branch(position, rank, min(self._order.ahead, self.max_guesses))

@@ -1,0 +1,111 @@
+"""A request as the drafter's end sees it: one main line of drafts, and branches off it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from spectre_runtime.estimators.acceptance import confidence_level
+from spectre_runtime.link.protocol.messages import Chain
+from spectre_runtime.link.protocol.model import Cache, DraftModel, Guess
+from spectre_runtime.link.protocol.request import common_prefix
+
+
+@dataclass(eq=False, slots=True)
+class Line:
+    """A sequence in the model: the committed tokens, then `guesses`."""
+
+    committed: list[int]  # shared by a request's lines
+    guesses: list[Guess]
+    cache: Cache
+    goal: int = 0  # guesses wanted
+
+    @property
+    def drafts(self) -> list[int]:
+        return [guess.tokens[0] for guess in self.guesses]
+
+    @property
+    def backlog(self) -> int:
+        """Tokens to feed before the next guess comes out. At least one."""
+        return len(self.committed) + len(self.guesses) - self.cache.length
+
+    def unfed(self, most: int) -> list[int]:
+        start = self.cache.length
+        if start >= len(self.committed):
+            return self.drafts[start - len(self.committed) :][:most]
+        return (self.committed[start : start + most] + self.drafts)[:most]
+
+    def chain(self, vocabulary: int) -> Chain:
+        """The drafts, up to the first that the target's table does not hold."""
+        drafts = self.drafts
+        if drafts and max(drafts) >= vocabulary:
+            drafts = drafts[: next(i for i, token in enumerate(drafts) if token >= vocabulary)]
+        levels = [confidence_level(guess.probabilities[0]) for guess in self.guesses]
+        return Chain(drafts, levels[: len(drafts)])
+
+
+class Stream:
+    def __init__(self, model: DraftModel, cache: Cache, tokens: list[int]) -> None:
+        self._model = model
+        self.main = Line(tokens, [], cache)
+        self.branches: list[Line] = []
+        self.verify = 0
+        self.in_background = False  # its prompt is too long to keep a target waiting
+
+    def commit(self, tokens: list[int]) -> tuple[bool, bool]:
+        """Roll back to the first divergence. Returns whether there was one, and a branch for it."""
+        main = self.main
+        matched = common_prefix(main.drafts, tokens)
+        rolled_back = matched < min(len(tokens), len(main.guesses))
+        hit = None
+        if rolled_back:
+            start = tokens[: matched + 1]
+            hit = next((b for b in self.branches if b.drafts[: matched + 1] == start), None)
+        if hit:
+            self.branches.remove(hit)
+            matched = common_prefix(hit.drafts, tokens)
+        self.drop_branches()
+        if hit:
+            self._model.promote(hit.cache, main.cache)
+            self.main = main = hit
+        if matched < len(tokens):
+            self._model.truncate(main.cache, len(main.committed) + matched)
+            main.guesses = []
+        else:
+            main.guesses = main.guesses[matched:]
+        main.committed += tokens
+        return rolled_back, hit is not None and bool(main.guesses)
+
+    def reach(self, odds: Sequence[float]) -> float:
+        """The chance that every draft so far is accepted."""
+        reach = 1.0
+        for guess in self.main.guesses:
+            reach *= odds[confidence_level(guess.probabilities[0])]
+        return reach
+
+    def turning_points(self, odds: Sequence[float]) -> Iterator[tuple[float, int, int]]:
+        """(chance, position, rank) of each runner-up token that this round might end on."""
+        reach = 1.0
+        for position, guess in enumerate(self.main.guesses[: self.verify + 1]):
+            best = guess.probabilities[0]
+            accepted = odds[confidence_level(best)]
+            for rank in range(1, len(guess.tokens)):
+                share = guess.probabilities[rank] / max(1 - best, 1e-6)
+                yield reach * (1 - accepted) * min(1.0, share), position, rank
+            reach *= accepted
+
+    def branch(self, position: int, rank: int, length: int) -> None:
+        main = self.main
+        cache = self._model.fork(main.cache, len(main.committed) + position)
+        if cache is not None:
+            guess = main.guesses[position]
+            runner_up = Guess(guess.tokens[rank:], guess.probabilities[rank:])
+            guesses = [*main.guesses[:position], runner_up]
+            self.branches.append(Line(main.committed, guesses, cache, position + length))
+
+    def drop_branches(self) -> None:
+        for branch in self.branches:
+            self._model.close(branch.cache)
+        self.branches = []
+
+    def close(self) -> None:
+        self.drop_branches()
+        self._model.close(self.main.cache)

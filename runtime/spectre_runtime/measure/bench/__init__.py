@@ -1,0 +1,1 @@
+"""`spectre bench`: one workload under several settings, side by side."""

@@ -1,0 +1,1 @@
+"""Reads the files of prompts and traces that users bring."""

@@ -1,0 +1,1 @@
+"""`spectre profile`: the cost of rounds by context, batch size and γ."""

@@ -1,1 +1,0 @@
-"""Rounds as the target runs them, given a link and a clock: no sockets, no tensors."""

@@ -1,0 +1,46 @@
+"""Answers to the status and control routes, as JSON."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from spectre_runtime.errors import UsageError
+from spectre_runtime.spec.report import snapshot
+from spectre_runtime.spec.scheduler import RoundScheduler
+from spectre_runtime.telemetry.phase import is_starting
+from spectre_runtime.telemetry.snapshot import Target
+from spectre_runtime.worker_spec import TargetSpec
+
+
+def answer(
+    rounds: RoundScheduler, spec: TargetSpec, target: Callable[[], Target], topic: str, body: bytes
+) -> bytes:
+    if topic == "status":
+        return msgspec.json.encode(snapshot(rounds, spec, target()))
+    if topic == "costs":
+        return msgspec.json.encode(rounds.policy.costs())
+    if topic == "set":
+        try:
+            # The warm-up sets a mode and sets it back, which is no news to the user.
+            _change(rounds, body, logged=not is_starting(spec.run_dir))
+        except UsageError as error:
+            return msgspec.json.encode({"error": str(error)})
+    return msgspec.json.encode(rounds.tuning)
+
+
+def _change(rounds: RoundScheduler, body: bytes, logged: bool) -> None:
+    try:
+        changes = msgspec.json.decode(body, type=dict[str, str | float | int | bool])
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise UsageError('Send settings as one JSON object, such as {"mode": "off"}.') from None
+    widths, before = rounds.policy.widths, rounds.tuning
+    tuning = before.changed(changes, widths[-1])
+    if tuning.gamma not in widths:
+        raise UsageError(
+            f"The attention backend was built for gamma {', '.join(map(str, widths[1:]))}. "
+            f"Use one of those, or start with --gamma {tuning.gamma}."
+        )
+    rounds.tuning = tuning
+    new = [name for name in changes if getattr(tuning, name) != getattr(before, name)]
+    if new and logged:
+        rounds.stats.event("settings", " ".join(f"{n}={getattr(tuning, n)}" for n in new))

@@ -1,0 +1,1 @@
+"""The draft sources, one folder each."""

@@ -1,0 +1,1 @@
+"""Drafts from small models on other servers."""

@@ -1,0 +1,1 @@
+"""Load and memory of the cores and GPUs that workers run on."""

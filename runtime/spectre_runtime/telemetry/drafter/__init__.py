@@ -1,0 +1,1 @@
+"""A drafter's own counters, snapshot and metrics."""

@@ -1,0 +1,1 @@
+"""Costs that one start measures and a later start reuses."""

@@ -1,0 +1,46 @@
+"""The check of the installed SGLang, on the real one with gaps planted in it."""
+
+import subprocess
+import sys
+
+import msgspec
+
+from spectre_runtime.deploy.doctor.checks import ENGINE_CHECK, EngineReport, judge_engine
+from spectre_runtime.deploy.placement.node import this_node
+
+# In a process of its own, so that no other test meets the gaps.
+PLANT_AND_CHECK = f"""
+import gc, os, runpy, sys
+gc.disable()
+sys.modules.update(dict.fromkeys(["flashinfer", "cutlass"]))
+from sglang.srt.managers import scheduler, tokenizer_manager
+from sglang.srt.managers.scheduler_components import idle_sleeper
+from sglang.srt.model_executor.model_runner import ModelRunner
+
+del scheduler.Scheduler.on_idle
+del ModelRunner._get_attention_backend
+del tokenizer_manager._INCREMENTAL_STREAMING_META_INFO_KEYS
+idle_sleeper.IdleSleeper = type("IdleSleeper", (), dict())
+sys.modules["sglang.launch_server"] = None
+runpy.run_module("{ENGINE_CHECK}", run_name="__main__")
+sys.stdout.flush()
+os._exit(0)
+"""
+GAPS = [
+    "sglang.launch_server",
+    "sglang.srt.managers.scheduler.Scheduler.on_idle",
+    "sglang.srt.managers.scheduler_components.idle_sleeper.IdleSleeper.poller",
+    "sglang.srt.managers.tokenizer_manager._INCREMENTAL_STREAMING_META_INFO_KEYS",
+    "sglang.srt.model_executor.model_runner.ModelRunner._get_attention_backend",
+]
+
+
+def test_doctor_lists_every_planted_gap_and_nothing_else():
+    command = [sys.executable, "-c", PLANT_AND_CHECK]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    report = msgspec.json.decode(done.stdout.splitlines()[-1], type=EngineReport)
+    assert report.hooks == GAPS
+    finding = next(judge_engine(report, this_node()))
+    assert finding.verdict == "failed"
+    assert finding.text.splitlines()[1:-1] == GAPS
