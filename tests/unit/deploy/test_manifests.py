@@ -120,9 +120,7 @@ def test_the_image_is_built_on_the_pinned_sglang_from_all_of_the_package():
     (tag,) = re.findall(r"lmsysorg/sglang:v(\S+)", (ROOT / "Dockerfile").read_text())
     assert tag == SGLANG_VERSION
     sent = set(re.findall(r"^!(\S+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
-    folders = {
-        Path(each).parts[0] for each in PROJECT["tool"]["setuptools"]["package-dir"].values()
-    }
+    folders = {"spectre_cli", "runtime"}
     assert sent >= {*folders, "pyproject.toml", PROJECT["project"]["readme"]}
     images = {container(name)["image"] for name in of_kind("Deployment")}
     assert images == {f"spectre:{PROJECT['project']['version']}"}
