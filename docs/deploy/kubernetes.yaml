@@ -1,4 +1,4 @@
-# Two targets behind SGLang's router, sharing a pool of two drafters. See ../kubernetes.md.
+# Two targets behind SGLang's router, sharing a pool of two drafters. See ../operating.md.
 # Replace the image spectre:0.1.0 with the one that you built from the Dockerfile and pushed.
 apiVersion: apps/v1
 kind: Deployment
