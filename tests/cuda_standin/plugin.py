@@ -176,12 +176,12 @@ def _startup_check():
     return f"{_ENGINE}.target.calibration.Trial"
 
 
-def _time_every_size(time_passes, check, from_first_rank):
+def _time_every_size(time_passes, check):
     """On a CPU, timing stops short of the sizes that a GPU's batches reach."""
     from unittest.mock import patch
 
     module, timings = sys.modules[type(check).__module__], {}
     for size in module.TIMED_PASS_SIZES:
         with patch.object(module, "TIMED_PASS_SIZES", [size]):
-            timings |= time_passes(check, from_first_rank)
+            timings |= time_passes(check)
     return timings

@@ -1,1 +1,1 @@
-"""The only package that imports torch, and through `sglang_api` SGLang."""
+"""The only package that imports torch, transformers and SGLang."""

@@ -3,10 +3,11 @@
 import gc
 import os
 import sys
+from importlib import import_module
+from typing import Any
 
 from spectre_runtime.engine import plugin
 from spectre_runtime.engine.cpu.threads import prepare_pinning
-from spectre_runtime.engine.sglang_api.server_types import ServerArgs
 from spectre_runtime.engine.startup.arguments import default_arguments
 from spectre_runtime.engine.startup.cpu_process import prepare_cpu_process
 from spectre_runtime.engine.startup.fatal import announce, fatal
@@ -32,13 +33,10 @@ def main() -> None:
         prepare_cpu_process()
         prepare_pinning(from_last_core=isinstance(spec, DrafterSpec))
 
-    from spectre_runtime.engine.sglang_api.arguments import prepare_server_args
-    from spectre_runtime.engine.sglang_api.launch import (
-        import_http_server,
-        kill_process_tree,
-        load_plugins,
-        run_server,
-    )
+    from sglang.launch_server import run_server
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import prepare_server_args
+    from sglang.srt.utils import kill_process_tree
 
     load_plugins()
     if not plugin.installed:
@@ -50,14 +48,15 @@ def main() -> None:
         server_args.admin_api_key = admin_api_key
     _choose_parsers(server_args)
     if isinstance(spec, TargetSpec | DrafterSpec):
+        from sglang.srt.entrypoints.http_server import app
+
         from spectre_runtime.engine.http import request_checks, routes
-        from spectre_runtime.engine.sglang_api.http_app import app
 
         request_checks.answer_bad_input_with_400(app)
         routes.add_cut_route()
         if isinstance(spec, TargetSpec):
             routes.add_routes(spec)
-    import_http_server()
+    import_module("sglang.srt.entrypoints.http_server")
     gc.freeze()
     gc.enable()
     try:
@@ -66,7 +65,7 @@ def main() -> None:
         kill_process_tree(os.getpid(), include_parent=False)
 
 
-def _choose_parsers(server_args: ServerArgs) -> None:
+def _choose_parsers(server_args: Any) -> None:
     from spectre_runtime.engine.startup.parsers import choose_parsers
 
     parsers = choose_parsers(server_args)

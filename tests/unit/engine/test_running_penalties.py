@@ -5,8 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from spectre_runtime.engine.target.penalties import chain_penalties
-from spectre_runtime.engine.target.running_penalties import RunningPenalties
+from spectre_runtime.engine.target.penalties import RunningPenalties
 
 VOCABULARY, PROMPT = 7, [1, 2, 3]
 
@@ -28,8 +27,22 @@ def batch_of(reqs):
     lengths = [len(PROMPT) + len(req.output_ids) - 1 for req in reqs]
     rows = torch.tensor([req.row for req in reqs])
     return SimpleNamespace(
-        reqs=list(reqs), req_pool_indices_cpu=rows, seq_lens=torch.tensor(lengths)
+        reqs=list(reqs),
+        req_pool_indices_cpu=rows,
+        seq_lens=torch.tensor(lengths),
+        sampling_info=SimpleNamespace(has_penalties=True),
     )
+
+
+def penalised(req, drafts, logits):
+    params, output, result = req.sampling_params, req.output_ids + drafts, []
+    for token, logit in enumerate(logits):
+        if token in output:
+            logit -= params.frequency_penalty * output.count(token) + params.presence_penalty
+            logit *= params.repetition_penalty ** (1 if logit < 0 else -1)
+        is_banned = token in (0, 5) and len(output) < params.min_new_tokens
+        result.append(-torch.inf if is_banned else logit)
+    return result
 
 
 def test_they_agree_as_requests_join_leave_and_come_back():
@@ -42,7 +55,13 @@ def test_they_agree_as_requests_join_leave_and_come_back():
             if free and (roll < 0.2 or not reqs):
                 reqs.append(Req(random, min(free)))
             retracted_or_new = reqs[-1]
-            penalties.prefilled(batch_of([retracted_or_new]))
+            penalties.prefilled(batch := batch_of([retracted_or_new]))
+            info, logits = batch.sampling_info, torch.randn(VOCABULARY)
+            added, scales = logits + info.acc_additive_penalties[0], info.acc_scaling_penalties
+            scales = 1 if scales is None else scales[0]
+            expected = penalised(retracted_or_new, [], logits.tolist())
+            actual = torch.where(added < 0, added * scales, added / scales)
+            torch.testing.assert_close(actual, torch.tensor(expected))
             retracted_or_new.output_ids.append(random.randrange(VOCABULARY))
         elif roll < 0.45 and len(reqs) > 1:
             reqs.pop(random.randrange(len(reqs)))
@@ -50,10 +69,14 @@ def test_they_agree_as_requests_join_leave_and_come_back():
         drafts = torch.randint(VOCABULARY, (len(reqs), width - 1))
         chains = torch.cat([torch.tensor([[req.output_ids[-1]] for req in reqs]), drafts], 1)
         logits = torch.randn(len(reqs) * width, VOCABULARY)
-        added, scales = chain_penalties(reqs, drafts, VOCABULARY, "cpu")
-        expected = logits + (0 if added is None else added)
-        if scales is not None:
-            expected = torch.where(expected < 0, expected * scales, expected / scales)
+        rows = iter(logits.tolist())
+        expected = torch.tensor(
+            [
+                penalised(req, chain[:end], next(rows))
+                for req, chain in zip(reqs, drafts.tolist(), strict=True)
+                for end in range(width)
+            ]
+        )
         penalties.apply(batch_of(reqs), logits, chains)
         torch.testing.assert_close(logits, expected)
         lengths = torch.randint(1, width + 1, (len(reqs),))

@@ -14,13 +14,11 @@ import gc, os, runpy, sys
 gc.disable()
 sys.modules.update(dict.fromkeys(["flashinfer", "cutlass"]))
 from sglang.srt.managers import scheduler, tokenizer_manager
-from sglang.srt.managers.scheduler_components import idle_sleeper
-from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.speculative.spec_utils import GrammarTree
 
 del scheduler.Scheduler.on_idle
-del ModelRunner._get_attention_backend
+del GrammarTree.from_host
 del tokenizer_manager._INCREMENTAL_STREAMING_META_INFO_KEYS
-idle_sleeper.IdleSleeper = type("IdleSleeper", (), dict())
 sys.modules["sglang.launch_server"] = None
 runpy.run_module("{ENGINE_CHECK}", run_name="__main__")
 sys.stdout.flush()
@@ -29,9 +27,8 @@ os._exit(0)
 GAPS = [
     "sglang.launch_server",
     "sglang.srt.managers.scheduler.Scheduler.on_idle",
-    "sglang.srt.managers.scheduler_components.idle_sleeper.IdleSleeper.poller",
     "sglang.srt.managers.tokenizer_manager._INCREMENTAL_STREAMING_META_INFO_KEYS",
-    "sglang.srt.model_executor.model_runner.ModelRunner._get_attention_backend",
+    "sglang.srt.speculative.spec_utils.GrammarTree.from_host",
 ]
 
 

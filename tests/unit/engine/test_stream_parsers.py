@@ -18,7 +18,7 @@ from sglang.srt.parser.beam import BEAM_RESPONSE_TEMPLATE
 from sglang.srt.parser.reasoning_parser import ReasoningParser
 from transformers import AutoTokenizer
 
-from spectre_runtime.engine.target.streams import ANY_TEXT, PROSE, StreamSplitter, token_text
+from spectre_runtime.engine.http.streams import ANY_TEXT, PROSE, StreamSplitter, token_text
 from tests.differential.requests import TOOLS
 from tests.servers.tiny_models import SMOL
 

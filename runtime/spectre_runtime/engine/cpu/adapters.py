@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from torch.overrides import TorchFunctionMode
 
-from spectre_runtime.engine.sglang_api.batch_types import ForwardBatch
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 
 

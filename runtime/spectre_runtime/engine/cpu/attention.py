@@ -9,16 +9,15 @@ SGLang's [slots, heads, size]. One head's keys then lie side by side, and stream
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.model_runner import ModelRunner
 from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
-from spectre_runtime.engine.sglang_api.attention import BaseAttentionBackend
-from spectre_runtime.engine.sglang_api.batch_types import ForwardBatch
-from spectre_runtime.engine.sglang_api.memory_types import SlidingWindowKvPool
-from spectre_runtime.engine.sglang_api.model_types import RadixAttention
-from spectre_runtime.engine.sglang_api.runner_types import ModelRunner
 from spectre_runtime.engine.startup.fatal import fatal
 
 # From this many queries a sequence, copying its KV into one block beats reading it in place.
@@ -161,7 +160,7 @@ class _InPlaceAttention:
         return pattern, columns, starts[:-1]
 
 
-class CpuAttention(BaseAttentionBackend):
+class CpuAttention(AttentionBackend):
     def __init__(self, runner: ModelRunner) -> None:
         super().__init__()
         self.req_to_token_pool = runner.req_to_token_pool
@@ -255,7 +254,7 @@ class CpuAttention(BaseAttentionBackend):
     forward_decode = forward_extend
 
     def _reach(self, layer: RadixAttention) -> _Reach:
-        pool = cast(SlidingWindowKvPool, self.token_to_kv_pool)
+        pool = self.token_to_kv_pool
         in_window_pool = self._has_window_pool and pool.layers_mapping[layer.layer_id][1]
         return _Reach(
             max(0, layer.sliding_window_size),

@@ -8,31 +8,27 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.layers.layernorm import RMSNorm
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+from sglang.srt.model_executor.forward_context import get_attn_backend
+from sglang.srt.runtime_context import get_lora, get_parallel
 from torch.linalg import vector_norm
 from torch.nn.functional import silu
 
 from spectre_runtime.engine.cpu.attention import CpuAttention
 from spectre_runtime.engine.cpu.kernels import Linear
 from spectre_runtime.engine.cpu.packing import PackedMethod
-from spectre_runtime.engine.sglang_api.batch_types import ForwardBatch
-from spectre_runtime.engine.sglang_api.config import get_parallel, serves_adapters
-from spectre_runtime.engine.sglang_api.forward import EXTEND, current_attention_backend
-from spectre_runtime.engine.sglang_api.model_types import (
-    CausalLm,
-    DecoderLayer,
-    LinearLayer,
-    RadixAttention,
-    RmsNorm,
-)
 
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, RadixAttention], torch.Tensor]
-Multiplier = Callable[[LinearLayer], Linear]  # a layer's product, without its bias
+Multiplier = Callable[[LinearBase], Linear]  # a layer's product, without its bias
 
 _ARCHITECTURES = {"LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
 _PLAIN_ROTATIONS = {"RotaryEmbedding", "Llama3RotaryEmbedding"}
 
 
-def _norm(module: RmsNorm) -> Linear:
+def _norm(module: RMSNorm) -> Linear:
     """RMS norm in four calls. torch's own makes seven on a CPU."""
     root = len(module.weight) ** 0.5
     weight, floor = module.weight.data * root, torch.tensor(module.variance_epsilon**0.5 * root)
@@ -40,8 +36,8 @@ def _norm(module: RmsNorm) -> Linear:
 
 
 class _Layer:
-    def __init__(self, layer: DecoderLayer, multiplier: Multiplier) -> None:
-        def linear(module: LinearLayer) -> Linear:
+    def __init__(self, layer: Any, multiplier: Multiplier) -> None:
+        def linear(module: LinearBase) -> Linear:
             multiply, bias = multiplier(module), module.bias
             return multiply if bias is None else lambda x: multiply(x).add_(bias)
 
@@ -81,7 +77,7 @@ class _Layer:
 class Decoder:
     """From token ids to the hidden states that the head reads."""
 
-    def __init__(self, model: CausalLm, multiplier: Multiplier) -> None:
+    def __init__(self, model: Any, multiplier: Multiplier) -> None:
         body = model.model
         self._embeddings = body.embed_tokens.weight.data
         self._rotation = body.layers[0].self_attn.rotary_emb
@@ -107,9 +103,9 @@ class Decoder:
         return self._norm(hidden)
 
 
-def install_fast_forward(model: CausalLm) -> None:
+def install_fast_forward(model: Any) -> None:
     """Call once the model is packed."""
-    if serves_adapters() or not fits_decoder(model, PackedMethod):
+    if get_lora().enable_lora or not fits_decoder(model, PackedMethod):
         return
     stock_forward = model.model.forward
     decoder = Decoder(model, lambda module: module.quant_method.multiply)
@@ -121,7 +117,7 @@ def install_fast_forward(model: CausalLm) -> None:
         embeds: torch.Tensor | None = None,
         **more: Any,
     ) -> torch.Tensor:
-        backend = current_attention_backend()
+        backend = get_attn_backend()
         if embeds is not None or not isinstance(backend, CpuAttention):
             return stock_forward(input_ids, positions, batch, embeds, **more)
         if not _needs_only_last_tokens(batch):
@@ -133,20 +129,20 @@ def install_fast_forward(model: CausalLm) -> None:
     model.model.forward = forward
 
 
-def restore_forward(model: CausalLm) -> None:
+def restore_forward(model: Any) -> None:
     if type(model).__name__ in _ARCHITECTURES:
         vars(model.model).pop("forward", None)
 
 
 def _needs_only_last_tokens(batch: ForwardBatch) -> bool:
     return (
-        batch.forward_mode == EXTEND
+        batch.forward_mode == ForwardMode.EXTEND
         and not (batch.return_logprob or batch.is_prefill_only)
         and not (batch.capture_hidden_mode and batch.capture_hidden_mode.need_capture())
     )
 
 
-def fits_decoder(model: CausalLm, linear_method: type) -> bool:
+def fits_decoder(model: Any, linear_method: type) -> bool:
     if type(model).__name__ not in _ARCHITECTURES or get_parallel().tp_size > 1:
         return False
     attention = model.model.layers[0].self_attn

@@ -5,11 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from spectre_runtime.engine.sglang_api.model_types import CausalLm
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 
 
-def hooks_for(model: CausalLm) -> Hooks:
+def hooks_for(model: Any) -> Hooks:
     layers = {type(module).__name__ for module in model.modules()}
     hooks: Hooks = {}
     if "RadixLinearAttention" in layers:

@@ -9,16 +9,13 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
+from sglang.srt.layers.attention.linear.gdn_backend import GDNAttnBackend
+from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
+from sglang.srt.mem_cache.memory_pool import MambaPool
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from torch import Tensor
 from torch.nn.functional import conv1d, rms_norm, silu, softplus
 
-from spectre_runtime.engine.sglang_api.batch_types import ForwardBatch
-from spectre_runtime.engine.sglang_api.linear_attention_types import (
-    GatedDeltaBackend,
-    GatedNorm,
-    LinearAttention,
-    States,
-)
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 
 _NORM_FLOOR = 1e-6
@@ -35,7 +32,7 @@ class _Inputs(NamedTuple):
     beta: Tensor
 
 
-def _inputs(layer: LinearAttention, history: Tensor, a: Tensor, b: Tensor) -> _Inputs:
+def _inputs(layer: RadixLinearAttention, history: Tensor, a: Tensor, b: Tensor) -> _Inputs:
     """`history` is [sequences, channels, tokens], and starts with the convolution's state."""
     weights = layer.conv_weights[:, None]
     mixed = silu(conv1d(history, weights, layer.bias, groups=len(weights))).transpose(1, 2).float()
@@ -80,9 +77,9 @@ def _chunk(state: Tensor, inputs: _Inputs) -> Tensor:
 
 def _decode(
     _: Callable[..., Any],
-    backend: GatedDeltaBackend,
+    backend: GDNAttnBackend,
     *,
-    layer: LinearAttention,
+    layer: RadixLinearAttention,
     forward_batch: ForwardBatch,
     mixed_qkv: Tensor,
     a: Tensor,
@@ -102,9 +99,9 @@ def _decode(
 
 def _extend(
     _: Callable[..., Any],
-    backend: GatedDeltaBackend,
+    backend: GDNAttnBackend,
     *,
-    layer: LinearAttention,
+    layer: RadixLinearAttention,
     forward_batch: ForwardBatch,
     mixed_qkv: Tensor,
     a: Tensor,
@@ -116,8 +113,8 @@ def _extend(
 
 
 def _verify(
-    layer: LinearAttention,
-    states: States,
+    layer: RadixLinearAttention,
+    states: MambaPool.State,
     slots: Tensor,
     batch: ForwardBatch,
     mixed_qkv: Tensor,
@@ -136,8 +133,8 @@ def _verify(
 
 
 def _prefill(
-    layer: LinearAttention,
-    states: States,
+    layer: RadixLinearAttention,
+    states: MambaPool.State,
     slots: Tensor,
     batch: ForwardBatch,
     mixed_qkv: Tensor,
@@ -163,19 +160,19 @@ def _prefill(
     return torch.cat(outputs, 1)
 
 
-def _states(backend: GatedDeltaBackend, layer: LinearAttention) -> tuple[States, Tensor]:
+def _states(backend: GDNAttnBackend, layer: RadixLinearAttention) -> tuple[MambaPool.State, Tensor]:
     slots = backend.forward_metadata.mamba_cache_indices.long()
     return backend.req_to_token_pool.mamba2_layer_cache(layer.layer_id), slots
 
 
-def _store(states: States, slots: Tensor, conv: Tensor, temporal: Tensor) -> None:
+def _store(states: MambaPool.State, slots: Tensor, conv: Tensor, temporal: Tensor) -> None:
     states.conv[0][slots] = conv.to(states.conv[0].dtype)
     states.temporal[slots] = temporal.to(states.temporal.dtype)
 
 
 def _commit(
     _: Callable[..., None],
-    states: States,
+    states: MambaPool.State,
     slots: Tensor,
     positions: Tensor,
     checkpoint_slots: Tensor | None,
@@ -213,7 +210,7 @@ def _split_by_head(
     return torch.cat([q, k, v], 1), z.unflatten(1, (v_heads, -1)), b, a
 
 
-def _gated_norm(_: Callable[..., Any], norm: GatedNorm, x: Tensor, z: Tensor) -> Tensor:
+def _gated_norm(_: Callable[..., Any], norm: Any, x: Tensor, z: Tensor) -> Tensor:
     gate = z.sigmoid() if norm.activation == "sigmoid" else silu(z)
     return rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.eps) * gate
 

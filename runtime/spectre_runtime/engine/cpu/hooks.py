@@ -11,16 +11,16 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import torch
+from sglang.srt.arg_groups import model_hook
+from sglang.srt.arg_groups.choices import add_attention_backend_choices
+from sglang.srt.layers.attention.attention_registry import register_attention_backend
+from sglang.srt.mem_cache.allocation import get_last_loc_torch
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.server_args import ServerArgs
 
 from spectre_runtime.engine.cpu import tokenizer, weights
 from spectre_runtime.engine.cpu.attention import CpuAttention
-from spectre_runtime.engine.sglang_api.arguments import add_attention_backend_choices
-from spectre_runtime.engine.sglang_api.attention import register_backend
-from spectre_runtime.engine.sglang_api.memory import disable_kv_copy, last_slots_with_torch
-from spectre_runtime.engine.sglang_api.memory_types import KvPool
-from spectre_runtime.engine.sglang_api.model_arguments import backend_checked_as
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
-from spectre_runtime.engine.sglang_api.server_types import ServerArgs
 from spectre_runtime.engine.startup.arguments import CPU_ATTENTION
 
 _LISTEN_TIMEOUT_S = 10
@@ -28,7 +28,7 @@ _LISTEN_TIMEOUT_S = 10
 
 def register() -> None:
     add_attention_backend_choices([CPU_ATTENTION])
-    register_backend(CPU_ATTENTION, CpuAttention)
+    register_attention_backend(CPU_ATTENTION)(CpuAttention)
     os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", "float32")  # as the activations are
     # Asked for no device in particular, torch's CUDA build names CUDA even without a GPU.
     module_of = torch.get_device_module
@@ -37,8 +37,8 @@ def register() -> None:
     torch.Tensor.pin_memory = lambda tensor: tensor  # type: ignore[method-assign, assignment, misc]
 
 
-def _skip_kv_copy_warmup(_: Callable[..., None], pool: KvPool) -> None:
-    disable_kv_copy(pool)  # a chain of drafts never moves KV
+def _skip_kv_copy_warmup(_: Callable[..., None], pool: MHATokenToKVPool) -> None:
+    pool._kv_copy_config = None  # a chain of drafts never moves KV
 
 
 def _write_slots(
@@ -57,7 +57,7 @@ def _write_slots(
 
 
 def _last_slots(_: Callable[..., Any], *args: Any) -> torch.Tensor:
-    return last_slots_with_torch(*args)
+    return get_last_loc_torch(*args)
 
 
 def _soft_cap(_: Callable[..., Any], logits: torch.Tensor, cap: float) -> torch.Tensor:
@@ -66,8 +66,14 @@ def _soft_cap(_: Callable[..., Any], logits: torch.Tensor, cap: float) -> torch.
 
 def _accept_our_backend(original: Callable[..., None], server_args: ServerArgs) -> None:
     """gpt-oss and Gemma 4 ask for a backend with windows and sinks, which ours has."""
-    with backend_checked_as(CPU_ATTENTION, "triton"):
+    backends_of = model_hook.attention_backends_of
+    model_hook.attention_backends_of = lambda arguments: tuple(
+        "triton" if name == CPU_ATTENTION else name for name in backends_of(arguments)
+    )
+    try:
         original(server_args)
+    finally:
+        model_hook.attention_backends_of = backends_of
 
 
 def _fork_workers(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -6,16 +6,18 @@ hints, and the drafter's own users keep the model as it was loaded.
 
 import logging
 from functools import partial
+from typing import Any
 
 import torch
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+from sglang.srt.layers.radix_attention import RadixAttention
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from spectre_runtime.engine.cpu.attention import CpuAttention
 from spectre_runtime.engine.cpu.decoder import Attend, Decoder, fits_decoder
 from spectre_runtime.engine.cpu.kernels import Linear, has_fbgemm, largest_magnitudes, pack_int8
-from spectre_runtime.engine.sglang_api.layers import UnquantizedLinearMethod
-from spectre_runtime.engine.sglang_api.model_types import CausalLm, LinearLayer, RadixAttention
-from spectre_runtime.engine.sglang_api.tokenizer import served_tokenizer
+from spectre_runtime.engine.cpu.tokenizer import served_tokenizer
 
 # Smaller weights stay in the CPU's caches, where 8 bits gain nothing.
 _MIN_PARAMETERS = 20_000_000
@@ -31,11 +33,11 @@ logger = logging.getLogger(__name__)
 
 
 class Int8Model:
-    def __init__(self, model: CausalLm, input_peaks: dict[LinearLayer, torch.Tensor]) -> None:
+    def __init__(self, model: Any, input_peaks: dict[LinearBase, torch.Tensor]) -> None:
         # Their inputs have spikes that rounding would lose, and they are a fifth of the weights.
         kept = {layer.mlp.down_proj for layer in model.model.layers}
 
-        def multiplier(module: LinearLayer) -> Linear:
+        def multiplier(module: LinearBase) -> Linear:
             if module in kept:
                 # Looked up at each call, so that it is the model's own layer once that is packed.
                 return lambda inputs: module.quant_method.apply(module, inputs)
@@ -60,15 +62,15 @@ class Int8Model:
 
 
 @torch.no_grad()
-def int8_copy(model: CausalLm) -> Int8Model | None:
+def int8_copy(model: Any) -> Int8Model | None:
     """Call before the model is packed. None where it would not be quicker, or not as good."""
     if not (has_fbgemm() and fits_decoder(model, UnquantizedLinearMethod)):
         return None
     if sum(weight.numel() for weight in model.parameters()) < _MIN_PARAMETERS:
         return None
-    peaks: dict[LinearLayer, torch.Tensor] = {}
+    peaks: dict[LinearBase, torch.Tensor] = {}
 
-    def watched(module: LinearLayer, inputs: torch.Tensor) -> torch.Tensor:
+    def watched(module: LinearBase, inputs: torch.Tensor) -> torch.Tensor:
         peaks[module] = largest_magnitudes(inputs[_SINK_TOKENS:], 0)
         return linear(inputs, module.weight)
 

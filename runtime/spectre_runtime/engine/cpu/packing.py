@@ -2,13 +2,17 @@
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.quantization.unquant import (
+    UnquantizedEmbeddingMethod,
+    UnquantizedLinearMethod,
+)
+from sglang.srt.runtime_context import get_lora
 
 from spectre_runtime.engine.cpu.kernels import Packed, choose_packer
-from spectre_runtime.engine.sglang_api.config import serves_adapters
-from spectre_runtime.engine.sglang_api.layers import is_unquantized_head, is_unquantized_linear
-from spectre_runtime.engine.sglang_api.model_types import CausalLm, LinearLayer
 from spectre_runtime.worker_spec import current_spec
 
 
@@ -20,7 +24,7 @@ class PackedMethod:
         self.stock = stock
 
     def apply(
-        self, layer: LinearLayer, x: torch.Tensor, bias: torch.Tensor | None = None
+        self, layer: LinearBase, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
         output = self.multiply(x.float())
         return (output if bias is None else output.add_(bias)).to(x.dtype)
@@ -29,30 +33,32 @@ class PackedMethod:
 class _PackedHead(torch.nn.Module):
     """A module of its own, since a tied head is the embedding table too."""
 
-    def __init__(self, head: LinearLayer, packed: Packed) -> None:
+    def __init__(self, head: LinearBase, packed: Packed) -> None:
         super().__init__()
         self.weight, self.quant_method = head.weight, PackedMethod(packed, stock=head)
 
 
-def pack_model(model: CausalLm) -> None:
+def pack_model(model: Any) -> None:
     spec = current_spec()
     pack = choose_packer(spec.cpu_kernel if spec else "auto")
     if pack is None:
         return
 
-    def pack_layer(layer: LinearLayer) -> None:
+    def pack_layer(layer: LinearBase) -> None:
         layer.quant_method = PackedMethod(pack(layer.weight.data), layer.quant_method)
         layer.weight.data = layer.weight.data.new_empty(0, layer.weight.shape[1])
 
     def pack_head() -> None:
-        head = getattr(model, "lm_head", None)
-        # An adapter's head reads the stock weights.
-        if head is not None and not serves_adapters() and is_unquantized_head(head):
+        head: Any = getattr(model, "lm_head", None)
+        # An adapter's head reads the stock weights, and Gemma's head is a plain torch embedding.
+        is_stock = type(getattr(head, "quant_method", None)) is UnquantizedEmbeddingMethod
+        if is_stock and not get_lora().enable_lora:
             model.lm_head = _PackedHead(head, pack(head.weight.data))
 
     # SGLang reads the weights of convolutions and one-output gates itself.
-    linear = filter(is_unquantized_linear, model.modules())
-    layers = [layer for layer in linear if layer.weight.dim() == 2 and len(layer.weight) > 1]
+    linear = (m for m in model.modules() if isinstance(m, LinearBase))
+    stock = (layer for layer in linear if type(layer.quant_method) is UnquantizedLinearMethod)
+    layers = [layer for layer in stock if layer.weight.dim() == 2 and len(layer.weight) > 1]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # packing itself uses one core
         largest = pool.submit(pack_head)
         list(pool.map(pack_layer, layers))
@@ -62,7 +68,7 @@ def pack_model(model: CausalLm) -> None:
         trim(0)
 
 
-def unpack_model(model: CausalLm) -> None:
+def unpack_model(model: Any) -> None:
     if isinstance(getattr(model, "lm_head", None), _PackedHead):
         model.lm_head = model.lm_head.quant_method.stock
     for layer in model.modules():

@@ -1,15 +1,20 @@
 """An SGLang platform for CPUs. SGLang's own CPU engine needs kernels built for it."""
 
+from typing import Any
+
 import torch
+from sglang.srt.platforms.cpu import CpuDeviceMixin
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import SRTPlatform
 
 from spectre_runtime.engine.cpu.threads import pin_scheduler
 from spectre_runtime.engine.sglang_api.hook_registry import install_hooks
-from spectre_runtime.engine.sglang_api.model_types import CausalLm
-from spectre_runtime.engine.sglang_api.platform import OutOfTreeCpuPlatform
 from spectre_runtime.engine.startup.arguments import ALGORITHM, CPU_ATTENTION
 
 
-class CpuPlatform(OutOfTreeCpuPlatform):
+class CpuPlatform(CpuDeviceMixin, SRTPlatform):
+    _enum = PlatformEnum.OOT
+
     def get_default_attention_backend(self) -> str:
         return CPU_ATTENTION
 
@@ -28,7 +33,7 @@ class CpuPlatform(OutOfTreeCpuPlatform):
     def get_torch_profiler_activity(self) -> torch.profiler.ProfilerActivity:
         return torch.profiler.ProfilerActivity.CPU
 
-    def post_load_model(self, model: CausalLm) -> None:
+    def post_load_model(self, model: Any) -> None:
         # SGLang's layers ask for the platform as they are imported.
         from spectre_runtime.engine.cpu.families import hooks_for
         from spectre_runtime.engine.cpu.weights import optimize

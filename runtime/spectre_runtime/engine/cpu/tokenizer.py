@@ -3,10 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
-from spectre_runtime.engine.sglang_api.config import get_serving
-from spectre_runtime.engine.sglang_api.tokenizer import served_tokenizer
+from sglang.srt.runtime_context import get_model, get_serving
+from sglang.srt.utils.hf_transformers_utils import get_tokenizer
 
 _loaded: dict[str, Any] = {}
+
+
+def served_tokenizer() -> Any:
+    """With the arguments that SGLang's own processes use, so that a cache serves them too."""
+    serving, model = get_serving(), get_model()
+    return get_tokenizer(
+        serving.tokenizer_path,
+        tokenizer_mode=serving.tokenizer_mode,
+        trust_remote_code=model.trust_remote_code,
+        revision=model.revision,
+        tokenizer_backend=serving.tokenizer_backend,
+    )
 
 
 def load_once(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -3,18 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
+
 from spectre_runtime.engine.cpu.decoder import install_fast_forward, restore_forward
 from spectre_runtime.engine.cpu.int8 import int8_copy
 from spectre_runtime.engine.cpu.packing import pack_model, unpack_model
 from spectre_runtime.engine.cpu.threads import one_thread
-from spectre_runtime.engine.sglang_api.model_types import CausalLm
-from spectre_runtime.engine.sglang_api.scheduler_types import WeightUpdateManager
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
-from spectre_runtime.engine.sglang_api.weights import is_updating_weights
 from spectre_runtime.worker_spec import DrafterSpec, current_spec
 
 
-def optimize(model: CausalLm) -> None:
+def optimize(model: Any) -> None:
     spec = current_spec()
     if isinstance(spec, DrafterSpec) and spec.int8_drafts:
         with one_thread():
@@ -24,7 +23,7 @@ def optimize(model: CausalLm) -> None:
 
 
 def _with_stock_weights(
-    original: Callable[..., Any], updates: WeightUpdateManager, request: object
+    original: Callable[..., Any], updates: SchedulerWeightUpdaterManager, request: object
 ) -> Any:
     """Between `begin_weight_update` and its end they stay stock, and serve more slowly."""
     model = updates.tp_worker.model_runner.model
@@ -33,7 +32,7 @@ def _with_stock_weights(
     try:
         return original(updates, request)
     finally:
-        if not is_updating_weights(updates):
+        if updates._session is None:
             optimize(model)
 
 

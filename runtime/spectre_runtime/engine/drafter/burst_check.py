@@ -4,10 +4,10 @@ from contextlib import nullcontext
 from random import Random
 
 import torch
+from sglang.srt.model_executor.model_runner import ModelRunner
 
 from spectre_runtime.engine.drafter.burst import BurstRunner, PreparedBurst
 from spectre_runtime.engine.drafter.kv import DraftKvCache
-from spectre_runtime.engine.sglang_api.runner_types import ModelRunner
 from spectre_runtime.engine.startup.fast_paths import MismatchError, tolerance
 from spectre_runtime.link.protocol.model import Guess
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from sglang.srt.managers.schedule_batch import NextBatchPlan, ScheduleBatch
+from sglang.srt.managers.scheduler import Scheduler
+
 from spectre_runtime.engine.drafter import status
 from spectre_runtime.engine.drafter.service import DraftService
-from spectre_runtime.engine.sglang_api.batch_types import ScheduleBatch
-from spectre_runtime.engine.sglang_api.scheduler_types import NextBatchPlan, Scheduler
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 from spectre_runtime.link.transport.drain_socket import ask_to_drain
 from spectre_runtime.worker_spec import DrafterSpec, current_spec

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.mem_cache.common import evict_from_tree_cache
 
 from spectre_runtime.engine.passes import batches
 from spectre_runtime.engine.passes.device import to_device
-from spectre_runtime.engine.sglang_api.memory import evict_from_prefix_cache
-from spectre_runtime.engine.sglang_api.scheduler_types import Scheduler
 from spectre_runtime.link.protocol.messages import MAX_CHAIN
 
 # Slots are taken in bulk: on CUDA, learning which they are means waiting for the device.
@@ -167,7 +167,7 @@ class DraftKvCache:
             tokens = count * self._page_size
             if self.held_tokens + tokens > self.kv_cap:
                 continue
-            evict_from_prefix_cache(self._tree_cache, tokens)
+            evict_from_tree_cache(self._tree_cache, tokens)
             slots = self._allocator.alloc(tokens)
             if slots is not None:
                 self._spare_pages += (slots[:: self._page_size] // self._page_size).flip(0).tolist()

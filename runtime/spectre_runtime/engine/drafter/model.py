@@ -5,6 +5,8 @@ from functools import partial
 from itertools import accumulate
 
 import torch
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.runtime_context import get_exec
 
 from spectre_runtime.engine.drafter.burst import BurstRunner, PreparedBurst
 from spectre_runtime.engine.drafter.burst_check import check_bursts
@@ -13,10 +15,8 @@ from spectre_runtime.engine.drafter.recurrent import RecurrentDraftCache
 from spectre_runtime.engine.drafter.step_graphs import MAX_BURST_STEPS, StepGraphs, top_tokens
 from spectre_runtime.engine.drafter.streams import forward_stream
 from spectre_runtime.engine.passes.device import Stopwatch, to_device
-from spectre_runtime.engine.sglang_api.config import get_exec
-from spectre_runtime.engine.sglang_api.graphs import has_graphs
-from spectre_runtime.engine.sglang_api.recurrent import state_table
-from spectre_runtime.engine.sglang_api.scheduler_types import Scheduler
+from spectre_runtime.engine.passes.graphs import has_graphs
+from spectre_runtime.engine.passes.pools import state_table
 from spectre_runtime.engine.startup.arguments import (
     CPU_ATTENTION,
     CPU_DRAFT_CONTEXT_CHUNK,

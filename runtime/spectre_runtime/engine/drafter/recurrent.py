@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from operator import add
 
 import torch
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
 
 from spectre_runtime.engine.drafter.kv import DraftKvCache, DraftSequence
 from spectre_runtime.engine.drafter.streams import forward_stream
 from spectre_runtime.engine.passes.device import to_device
-from spectre_runtime.engine.sglang_api.memory_types import HybridReqToTokenPool
-from spectre_runtime.engine.sglang_api.recurrent import evict_states, state_slots_per_request
-from spectre_runtime.engine.sglang_api.scheduler_types import Scheduler
 
 CHECKPOINTS = 8
 
@@ -32,7 +32,8 @@ class RecurrentDraftCache(DraftKvCache):
         # Row 0 is padding, and keeps slot 0, which SGLang sets aside for that.
         shape = (len(table.req_to_token), CHECKPOINTS)
         self._rings = torch.zeros(shape, dtype=torch.int64, device=self._device)
-        self._slots_per_row = state_slots_per_request(self._runner)
+        # The most that SGLang takes for one running request, its cached checkpoints included.
+        self._slots_per_row = self._runner.kv_cache_configurator._calculate_mamba_ratio()
         self._unpromised_slots = table.mamba_pool.size - self._slots_per_row * table.size
         self._blocked_rows: list[int] = []
         self.max_held_rows = max(self.max_held_rows, self._rows_for(1))
@@ -43,7 +44,9 @@ class RecurrentDraftCache(DraftKvCache):
             return None
         allocator, slots = self._table.mamba_allocator, None
         if self._block_rows(len(self._slots_by_row) + 1):
-            evict_states(self._tree_cache, CHECKPOINTS - allocator.available_size())
+            missing = CHECKPOINTS - allocator.available_size()
+            if missing > 0 and self._tree_cache.supports_prefix_sharing():
+                self._tree_cache.evict_for_alloc(EvictParams(mamba_num=missing))
             slots = allocator.alloc(CHECKPOINTS)
         if slots is None:
             self.close(sequence)

@@ -5,14 +5,14 @@ import secrets
 import time
 
 import zmq
+from sglang.srt.managers.schedule_batch import NextBatchPlan, ScheduleBatch
+from sglang.srt.managers.scheduler import Scheduler
 
 from spectre_runtime.engine.drafter.model import SglangDraftModel
 from spectre_runtime.engine.drafter.status import fixed_status, publish_status
 from spectre_runtime.engine.passes.device import SPIN_S, describe_device
+from spectre_runtime.engine.passes.graphs import has_graphs
 from spectre_runtime.engine.passes.pools import kv_tokens_in_use
-from spectre_runtime.engine.sglang_api.batch_types import ScheduleBatch
-from spectre_runtime.engine.sglang_api.graphs import has_graphs
-from spectre_runtime.engine.sglang_api.scheduler_types import NextBatchPlan, Scheduler
 from spectre_runtime.engine.startup.fatal import announce, fatal
 from spectre_runtime.estimators.average import Average
 from spectre_runtime.link.protocol import wire

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
+from sglang.srt.runtime_context import get_serving
 
-from spectre_runtime.engine.sglang_api.config import get_serving
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 from spectre_runtime.link.protocol.messages import Identity
 from spectre_runtime.link.transport.status_socket import serve_status, socket_name

@@ -10,13 +10,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS, attn_backend_wrapper
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 
 from spectre_runtime.engine.drafter.kv import DraftKvCache
 from spectre_runtime.engine.passes import graphs
-from spectre_runtime.engine.sglang_api.attention import new_backend, new_triton_decode_backend
-from spectre_runtime.engine.sglang_api.batch_types import ForwardBatch, LogitsOutput
-from spectre_runtime.engine.sglang_api.graphs import graph_key
-from spectre_runtime.engine.sglang_api.runner_types import GraphRunner, ModelRunner
+from spectre_runtime.engine.passes.graphs import new_backend
 
 TOP_K = 4  # the best token and its runners-up
 MAX_BURST_STEPS = 16
@@ -42,7 +45,7 @@ class StepGraphs:
         self._advance = torch.tensor(_ADVANCE, device=device)
         self._graphs = self._capture(runner, max_rows)
         self.sizes: list[int] = self._graphs.capture_bs
-        self._keys = {size: graph_key(self._graphs, size) for size in self.sizes}
+        self._keys = {size: self._graphs._make_graph_key(size) for size in self.sizes}
 
     def size_for(self, rows: int) -> int:
         return self.sizes[bisect_left(self.sizes, rows)]
@@ -51,11 +54,11 @@ class StepGraphs:
         for _ in range(steps):
             self._graphs.backend.replay(self._keys[size], None)
 
-    def _capture(self, runner: ModelRunner, max_rows: int) -> GraphRunner:
+    def _capture(self, runner: ModelRunner, max_rows: int) -> DecodeCudaGraphRunner:
         # FlashInfer plans every step on the host. Triton reads the same KV, and does not.
         plans_on_host = runner.attn_backend.needs_cpu_seq_lens
         if plans_on_host or runner.decode_attention_backend_str == "triton":
-            backend = new_triton_decode_backend(runner)
+            backend = _triton_decode_backend(runner)
         else:
             backend = new_backend(runner)
         runner.kv_index_translator.bind_and_verify_backends([backend])
@@ -67,7 +70,7 @@ class StepGraphs:
             runner.capture_head_hooks.pop()
             runner.capture_tail_hooks.pop()
 
-    def _before_model(self, graph_runner: GraphRunner, batch: ForwardBatch) -> None:
+    def _before_model(self, graph_runner: DecodeCudaGraphRunner, batch: ForwardBatch) -> None:
         inputs = self.inputs[: batch.batch_size]
         live = inputs * (inputs[:, STEPS_LEFT, None] > 0)  # SGLang keeps row 0 for padding
         rows, positions = live[:, ROW], live[:, POSITION]
@@ -85,7 +88,11 @@ class StepGraphs:
             graph_runner.attn_backend.init_forward_metadata_out_graph(batch)
 
     def _after_model(
-        self, graph_runner: GraphRunner, output: LogitsOutput, batch: ForwardBatch, tokens: int
+        self,
+        graph_runner: DecodeCudaGraphRunner,
+        output: LogitsProcessorOutput,
+        batch: ForwardBatch,
+        tokens: int,
     ) -> None:
         inputs, best = self.inputs[:tokens], top_tokens(output.next_token_logits)
         chosen = torch.cat([best.indices.float(), best.values.float().nan_to_num()], 1)
@@ -106,3 +113,11 @@ def _waits_refused(device: str) -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def _triton_decode_backend(runner: ModelRunner) -> AttentionBackend:
+    backend = ATTENTION_BACKENDS["triton"](runner)
+    if (window := runner.sliding_window_size or 0) > 0:
+        # The size counts earlier tokens, but Triton's decoding counts the token itself among them.
+        backend.sliding_window_size = window + 1
+    return attn_backend_wrapper(runner, backend)  # adds any recurrent layers

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from spectre_runtime.engine.sglang_api.scheduler_types import Scheduler
+from sglang.srt.managers.scheduler import Scheduler
 
 
 @contextmanager

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 
-from spectre_runtime.engine.sglang_api.pool_layout_types import LayeredPool, PoolBuilder
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 
 
 def _build_pool(
-    original: Callable[..., LayeredPool], builder: PoolBuilder, **options: Any
-) -> LayeredPool:
+    original: Callable[..., MHATokenToKVPool], builder: KVCacheConfigurator, **options: Any
+) -> MHATokenToKVPool:
     pool, config = original(builder, **options), builder.model_config
     kinds = getattr(config.hf_text_config, "layer_types", None) or ()
     layers = [layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"]
@@ -35,7 +36,7 @@ def _reshaped(buffer: torch.Tensor, heads: int, size: int) -> torch.Tensor:
     return buffer.view(-1)[: slots * heads * size].view(slots, heads, size)
 
 
-def _store_rows_of_any_size(pool: LayeredPool) -> None:
+def _store_rows_of_any_size(pool: MHATokenToKVPool) -> None:
     store = pool._store_kv_layer
     row_sizes = [buffer[0].numel() for buffer in pool.k_buffer]
 

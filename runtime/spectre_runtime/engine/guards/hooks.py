@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 from fastapi import HTTPException
-
-from spectre_runtime.engine.sglang_api.batch_types import SamplingBatchInfo
-from spectre_runtime.engine.sglang_api.responses import (
-    GPU_MEMORY_TAGS,
-    AdapterReply,
-    ProfileReply,
-    TensorUpdateReply,
+from sglang.srt.constants import GPU_MEMORY_ALL_TYPES
+from sglang.srt.managers.io_struct import (
+    LoRAUpdateOutput,
+    ProfileReqOutput,
+    UpdateWeightsFromTensorReqOutput,
 )
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
-from spectre_runtime.engine.sglang_api.server_types import MemoryRequest, TokenizerManager
 from spectre_runtime.worker_spec import DrafterSpec, current_spec
 
 _released: set[str] = set()  # the kinds of GPU memory that are given up now
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 async def _release_memory(
     original: Callable[..., Awaitable[None]],
     manager: TokenizerManager,
-    obj: MemoryRequest,
+    obj: Any,
     *args: Any,
 ) -> None:
     spec = current_spec()
@@ -38,16 +38,16 @@ async def _release_memory(
     if manager.rid_to_state and not manager.is_pause:
         raise ValueError("Requests are running. Wait for them, or call /pause_generation first.")
     await original(manager, obj, *args)
-    _released.update(obj.tags or GPU_MEMORY_TAGS)
+    _released.update(obj.tags or GPU_MEMORY_ALL_TYPES)
 
 
 async def _resume_memory(
     original: Callable[..., Awaitable[None]],
     manager: TokenizerManager,
-    obj: MemoryRequest,
+    obj: Any,
     *args: Any,
 ) -> None:
-    tags = set(obj.tags or GPU_MEMORY_TAGS)
+    tags = set(obj.tags or GPU_MEMORY_ALL_TYPES)
     if held := sorted(tags - _released):
         raise ValueError(f"Not released, so not to be resumed: {', '.join(held)}.")
     _released.difference_update(tags)
@@ -74,7 +74,7 @@ def _reply_with_failure(
 
 
 def _adapter_reply(success: bool, message: str) -> object:
-    return AdapterReply(success=success, error_message=message, loaded_adapters={})
+    return LoRAUpdateOutput(success=success, error_message=message, loaded_adapters={})
 
 
 def _leave_one_token(
@@ -97,6 +97,6 @@ HOOKS: Hooks = {
     Seam.STOP_EXPERT_RECORD: _record_experts,
     Seam.DUMP_EXPERT_RECORD: _record_experts,
     Seam.LORA_FROM_TENSORS: partial(_reply_with_failure, _adapter_reply),
-    Seam.PROFILE: partial(_reply_with_failure, ProfileReply),
-    Seam.UPDATE_WEIGHTS_FROM_TENSOR: partial(_reply_with_failure, TensorUpdateReply),
+    Seam.PROFILE: partial(_reply_with_failure, ProfileReqOutput),
+    Seam.UPDATE_WEIGHTS_FROM_TENSOR: partial(_reply_with_failure, UpdateWeightsFromTensorReqOutput),
 }

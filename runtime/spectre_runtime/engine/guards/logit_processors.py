@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Callable
 from functools import cache
+from http import HTTPStatus
 from typing import Any
 
 import torch
+from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req, ScheduleBatch
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
 from spectre_runtime.engine.http.request_checks import MAX_LOGIT
-from spectre_runtime.engine.sglang_api.batch_types import SamplingBatchInfo, ScheduleBatch
-from spectre_runtime.engine.sglang_api.request_types import Req
-from spectre_runtime.engine.sglang_api.requests import fail_running_request
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 
 Processor = Callable[[torch.Tensor, list[Any]], torch.Tensor]
@@ -51,7 +51,8 @@ def _contained(original: Callable[..., Processor], *args: Any) -> Processor:
             if len(rows) > 1:  # these requests share the processor, but not its parameters
                 return torch.cat([process(logits[i, None], [row]) for i, row in enumerate(rows)])
             logger.warning("A request's logit processor failed", exc_info=True)
-            fail_running_request(rows[0][0], f"custom_logit_processor failed: {error!a:.300}")
+            message = f"custom_logit_processor failed: {error!a:.300}"
+            rows[0][0].to_finish = FINISH_ABORT(message, HTTPStatus.BAD_REQUEST, "BadRequestError")
             return logits
 
     return process

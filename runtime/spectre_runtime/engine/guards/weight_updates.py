@@ -6,9 +6,14 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from spectre_runtime.engine.sglang_api.runner_types import ModelRunner, WeightLoader
+import torch
+from safetensors import safe_open
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
+from sglang.srt.model_loader.loader import DefaultModelLoader
+
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
-from spectre_runtime.engine.sglang_api.weights import checkpoint_shapes
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -37,6 +42,21 @@ def _layers(shapes: Shapes) -> set[str]:
     return {layer for name in shapes for layer in _LAYER.findall(name)}
 
 
+def _checkpoint_shapes(path: str, revision: str | None) -> Shapes:
+    """Of the tensors in the files that SGLang would load. No tensor is read."""
+    loader = DefaultModelLoader(LoadConfig())
+    _, files, are_safetensors = loader._prepare_weights(path, revision, fall_back_to_pt=True)
+    shapes: Shapes = {}
+    for file in files:
+        if are_safetensors:
+            with safe_open(file, "pt") as stored:
+                shapes |= {n: tuple(stored.get_slice(n).get_shape()) for n in stored.offset_keys()}
+        else:
+            tensors = torch.load(file, map_location="meta", weights_only=True)
+            shapes |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    return shapes
+
+
 def _needed_shapes(config: Any, path: str) -> Shapes:
     """Without the tensors that the model does not read."""
     text = config.hf_text_config
@@ -45,7 +65,7 @@ def _needed_shapes(config: Any, path: str) -> Shapes:
     is_tied = getattr(config.hf_config, "tie_word_embeddings", False)
     return {
         name: shape
-        for name, shape in checkpoint_shapes(path, config.revision).items()
+        for name, shape in _checkpoint_shapes(path, config.revision).items()
         if not _UNREAD.search(name)
         and not any(int(layer) in heads for layer in _LAYER.findall(name))
         and not (is_tied and name.endswith("lm_head.weight"))
@@ -62,7 +82,7 @@ def _remember_shapes(original: Callable[..., None], runner: ModelRunner) -> None
 
 def _update_if_it_fits(
     original: Callable[..., tuple[bool, str]],
-    updater: WeightLoader,
+    updater: WeightUpdater,
     path: str,
     *args: Any,
     **kwargs: Any,

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 from fastapi import Request, Response
+from sglang.srt.utils.auth import AuthLevel, auth_level
 
-from spectre_runtime.engine.sglang_api.auth import ADMIN_FORCE, Endpoint, auth_level
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 from spectre_runtime.errors import SpectreError, UsageError
 from spectre_runtime.worker_spec import GENERATED_ADMIN_KEY_VARIABLE
@@ -17,14 +17,14 @@ MAX_BODY_BYTES = 4096
 _generated_key = os.environ.pop(GENERATED_ADMIN_KEY_VARIABLE, None)
 
 
-def admin_route(endpoint: Endpoint) -> Endpoint:
+def admin_route(endpoint: Callable[..., Any]) -> Callable[..., Any]:
     """Once the server has any key, this route takes only the admin key."""
-    return auth_level(ADMIN_FORCE)(endpoint)
+    return auth_level(AuthLevel.ADMIN_FORCE)(endpoint)
 
 
 def _decide(original: Callable[..., object], **facts: Any) -> object:
     """No route of SGLang's has this level, so its own keep their meaning under one key."""
-    if facts["auth_level"] is ADMIN_FORCE and not facts["admin_api_key"]:
+    if facts["auth_level"] is AuthLevel.ADMIN_FORCE and not facts["admin_api_key"]:
         facts["admin_api_key"] = _generated_key
     return original(**facts)
 

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from spectre_runtime.engine.sglang_api.batch_types import ForwardBatch
-from spectre_runtime.engine.sglang_api.request_types import Req
-from spectre_runtime.engine.sglang_api.requests import END_ADMISSION
-from spectre_runtime.engine.sglang_api.runner_types import ModelRunner
+from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.managers.schedule_policy import AddReqResult
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.model_runner import ModelRunner
+
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 
 
@@ -40,7 +41,7 @@ def _admit_one_kind(
     """A prefill takes embeddings for all of its requests or for none, and likewise delimiters."""
     admitted: list[Req] = adder.can_run_list
     if admitted and _kind(admitted[0]) != _kind(req):
-        return END_ADMISSION
+        return AddReqResult.OTHER
     return original(adder, req, *args, **kwargs)
 
 

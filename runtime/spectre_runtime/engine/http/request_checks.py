@@ -8,25 +8,27 @@ import logging
 import re
 from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing
+from http import HTTPStatus
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from sglang.srt.environ import envs
+from sglang.srt.managers.io_struct import (
+    AbortReq,
+    GenerateReqInput,
+    SessionParams,
+    TokenizedGenerateReqInput,
+)
+from sglang.srt.managers.schedule_batch import FINISH_ABORT
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
+from sglang.srt.runtime_context import get_memory, get_observability, get_schedule
+from sglang.srt.sampling.sampling_params import SamplingParams
 
 from spectre_runtime.engine.http.admin import json_reply
 from spectre_runtime.engine.http.declared_types import DeclaredTypes
 from spectre_runtime.engine.http.input_embeds import embeddings_refusal
-from spectre_runtime.engine.sglang_api.config import get_memory, get_observability, get_schedule
-from spectre_runtime.engine.sglang_api.requests import (
-    GenerateRequest,
-    SamplingParams,
-    SessionParams,
-    TokenizedRequest,
-    pickles_requests,
-    refuse_request,
-)
-from spectre_runtime.engine.sglang_api.scheduler_types import Scheduler
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
-from spectre_runtime.engine.sglang_api.server_types import RequestInput, TokenizerManager
 
 MAX_ANSWERS = 4096  # `n`
 # Within these, a logit stays finite at the lowest temperature, and activations fit in float16.
@@ -42,9 +44,9 @@ _BAD_INPUT = (
     *(AssertionError, RecursionError, re.error),
 )
 
-_AS_SENT = DeclaredTypes(GenerateRequest)
+_AS_SENT = DeclaredTypes(GenerateReqInput)
 _CONVERTED = "input_ids sampling_params session_params kv_hints positional_embed_overrides"
-_ONE_PROMPT = DeclaredTypes(TokenizedRequest, "", **dict.fromkeys(_CONVERTED.split(), Any))
+_ONE_PROMPT = DeclaredTypes(TokenizedGenerateReqInput, "", **dict.fromkeys(_CONVERTED.split(), Any))
 _SESSION = DeclaredTypes(SessionParams, "session_params.")
 _SAMPLING = DeclaredTypes(
     SamplingParams,
@@ -52,7 +54,8 @@ _SAMPLING = DeclaredTypes(
     watermark=Any,
     stop_token_ids=list[int | None],
     is_normalized=None,  # it would skip SGLang's own conversions
-    **({"custom_params": dict[str, Any]} if pickles_requests() else {}),
+    # Unless requests are pickled they travel as MessagePack, which holds them to their types.
+    **({"custom_params": dict[str, Any]} if envs.SGLANG_USE_PICKLE_IPC.get() else {}),
 )
 
 logger = logging.getLogger(__name__)
@@ -76,13 +79,13 @@ def _explained(error: Exception) -> str:
 async def _generate(
     original: Callable[..., AsyncGenerator[Any, None]],
     manager: TokenizerManager,
-    obj: RequestInput,
+    obj: GenerateReqInput,
     *args: Any,
     **kwargs: Any,
 ) -> AsyncGenerator[Any, None]:
     has_answered = False
     try:
-        if isinstance(obj, GenerateRequest):
+        if isinstance(obj, GenerateReqInput):
             _check_call(obj)
         async with aclosing(original(manager, obj, *args, **kwargs)) as replies:
             async for reply in replies:
@@ -98,7 +101,7 @@ async def _generate(
         raise ValueError(_explained(error)) from None
 
 
-def _check_call(obj: RequestInput) -> None:
+def _check_call(obj: GenerateReqInput) -> None:
     """Before SGLang splits it into its prompts."""
     _AS_SENT.conform_attributes(obj)
     if obj.lora_id is not None or obj.http_worker_ipc is not None:
@@ -115,7 +118,7 @@ def _check_call(obj: RequestInput) -> None:
 
 
 def _check_prompt(
-    original: Callable[..., None], manager: TokenizerManager, obj: RequestInput, input_ids: Any
+    original: Callable[..., None], manager: TokenizerManager, obj: GenerateReqInput, input_ids: Any
 ) -> None:
     original(manager, obj, input_ids)  # which refuses requests for embeddings
     _ONE_PROMPT.conform_attributes(obj)
@@ -151,7 +154,7 @@ def _check_embeddings(field: str, rows: Collection[list[float]], width: int) -> 
             )
 
 
-def _check_pooling(obj: RequestInput, length: int) -> None:
+def _check_pooling(obj: GenerateReqInput, length: int) -> None:
     """The conditions under which SGLang's own /v1/score uses it."""
     is_scoring = obj.return_logprob and obj.token_ids_logprob and obj.logprob_start_len == 0
     is_one_pass = get_memory().disable_radix_cache and get_schedule().chunked_prefill_size == -1
@@ -161,7 +164,7 @@ def _check_pooling(obj: RequestInput, length: int) -> None:
     _check_indices("token_indices_to_pool", obj.token_indices_to_pool, length)
 
 
-def _check_sampling(obj: RequestInput, vocab_size: int) -> None:
+def _check_sampling(obj: GenerateReqInput, vocab_size: int) -> None:
     params = obj.sampling_params
     stop_ids = {token for token in params.get("stop_token_ids") or () if token is not None}
     _check_indices("stop_token_ids", stop_ids, vocab_size)
@@ -193,16 +196,21 @@ def _check_range(field: str, value: float | None, low: float, high: float) -> No
 
 
 def _take_or_refuse(
-    original: Callable[..., None], scheduler: Scheduler, request: object, **options: Any
+    original: Callable[..., None], scheduler: Scheduler, request: Any, **options: Any
 ) -> None:
     """In the scheduler, for what depends on its state, such as a session's earlier turns."""
     if reason := embeddings_refusal(scheduler.tp_worker.model_runner.model, request):
-        refuse_request(scheduler, request, reason)
+        _refuse(scheduler, request, reason)
         return
     try:
         original(scheduler, request, **options)
     except (RuntimeError, ValueError, *_BAD_INPUT) as error:
-        refuse_request(scheduler, request, _explained(error))
+        _refuse(scheduler, request, _explained(error))
+
+
+def _refuse(scheduler: Scheduler, request: Any, message: str) -> None:
+    reason = FINISH_ABORT(message, HTTPStatus.BAD_REQUEST, "BadRequestError").to_json()
+    scheduler.send_abort_output(AbortReq(rid=request.rid, finished_reason=reason), request)
 
 
 HOOKS: Hooks = {

@@ -6,15 +6,15 @@ from typing import Any
 
 import msgspec
 from fastapi import Response
+from sglang.srt.entrypoints.http_server import app
+from sglang.srt.runtime_context import get_observability
 
 from spectre_runtime.client import COSTS_ROUTE, CUT_ROUTE, STATUS_ROUTE
 from spectre_runtime.consoles import Consoles
 from spectre_runtime.engine.http.admin import admin_route
 from spectre_runtime.engine.http.attach_routes import add_attach_routes
 from spectre_runtime.engine.http.settings_routes import add_settings_routes, silent_reply
-from spectre_runtime.engine.sglang_api.config import get_observability
 from spectre_runtime.engine.sglang_api.generation import fail_all_requests
-from spectre_runtime.engine.sglang_api.http_app import app
 from spectre_runtime.link.transport.status_socket import read_status
 from spectre_runtime.telemetry.devices.reader import DeviceSampler
 from spectre_runtime.telemetry.drafter.report import completed, read_report

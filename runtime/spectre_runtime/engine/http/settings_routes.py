@@ -8,10 +8,10 @@ from contextlib import suppress
 import msgspec
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
+from sglang.srt.entrypoints.http_server import app
 
 from spectre_runtime.client import LEASE_HEADER, LEASE_ROUTE, SETTINGS_ROUTE, Lease
 from spectre_runtime.engine.http.admin import admin_route, error_reply, json_reply, read_body
-from spectre_runtime.engine.sglang_api.http_app import app
 from spectre_runtime.errors import SpectreError, UsageError
 
 Ask = Callable[[str, bytes], bytes | None]  # the schedulers' console

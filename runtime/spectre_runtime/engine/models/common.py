@@ -1,5 +1,7 @@
 """SGLang's own classes for the usual architectures. Any other is still found, a little later."""
 
-from spectre_runtime.engine.sglang_api.models import COMMON_MODELS
+from sglang.srt.models.llama import LlamaForCausalLM
+from sglang.srt.models.qwen2 import Qwen2ForCausalLM
+from sglang.srt.models.qwen3 import Qwen3ForCausalLM
 
-EntryClass = COMMON_MODELS
+EntryClass = [LlamaForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM]

@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 
 import torch
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.model_executor.forward_batch_info import (
+    CaptureHiddenMode,
+    ForwardBatch,
+    ForwardMode,
+)
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.runtime_context import get_exec
 
 from spectre_runtime.engine.passes.device import to_device
-from spectre_runtime.engine.sglang_api.batch_types import ScheduleBatch
-from spectre_runtime.engine.sglang_api.config import get_exec
-from spectre_runtime.engine.sglang_api.forward import (
-    DECODE,
-    EXTEND,
-    new_forward_batch,
-    new_schedule_batch,
-)
-from spectre_runtime.engine.sglang_api.runner_types import ModelRunner
 
 
 def private_batch(
@@ -21,7 +20,7 @@ def private_batch(
 ) -> ScheduleBatch:
     """A batch over these rows of the request table, which the caller gives a mode and inputs."""
     seq_lens = to_device(lengths, runner.device)
-    return new_schedule_batch(
+    return ScheduleBatch(
         reqs=[],
         multimodal_inputs=[None] * len(rows),  # M-RoPE asks each row for its images
         model_config=runner.model_config,
@@ -42,7 +41,7 @@ def decode(
 ) -> torch.Tensor:
     """Logits after each token, which stands last in its `lengths`. A row may repeat."""
     batch = private_batch(runner, rows, lengths)
-    batch.forward_mode, batch.input_ids = DECODE, tokens
+    batch.forward_mode, batch.input_ids = ForwardMode.DECODE, tokens
     table = runner.req_to_token_pool.req_to_token
     batch.out_cache_loc = table[batch.req_pool_indices, batch.seq_lens - 1].long()
     return _forward(runner, batch)
@@ -57,7 +56,7 @@ def extend(
     """Logits after the last of each row's new tokens."""
     lengths = [cached_len + len(new) for cached_len, new in zip(cached_lens, tokens, strict=True)]
     batch = private_batch(runner, rows, lengths)
-    batch.forward_mode, batch.is_extend_in_batch = EXTEND, True
+    batch.forward_mode, batch.is_extend_in_batch = ForwardMode.EXTEND, True
     batch.input_ids = to_device([token for new in tokens for token in new], runner.device)
     table = runner.req_to_token_pool.req_to_token
     spans = zip(rows, cached_lens, lengths, strict=True)
@@ -74,4 +73,10 @@ def _forward(runner: ModelRunner, batch: ScheduleBatch) -> torch.Tensor:
         batch.mamba_track_indices = batch.mamba_track_seqlens = torch.zeros_like(batch.seq_lens)
         batch.mamba_track_mask = batch.mamba_track_indices.bool()
     # Going through a ForwardBatch and the runner is what lets decode graphs replay.
-    return runner.forward(new_forward_batch(batch, runner)).logits_output.next_token_logits
+    forward_batch = ForwardBatch.init_new(
+        batch,
+        runner,
+        capture_hidden_mode=CaptureHiddenMode.NULL,
+        return_hidden_states_before_norm=False,
+    )
+    return runner.forward(forward_batch).logits_output.next_token_logits

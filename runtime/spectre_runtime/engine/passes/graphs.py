@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from spectre_runtime.engine.sglang_api.config import get_exec
-from spectre_runtime.engine.sglang_api.graphs import new_graph_runner
-from spectre_runtime.engine.sglang_api.runner_types import (
-    AttentionBackend,
-    GraphRunner,
-    ModelRunner,
-)
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+from sglang.srt.runtime_context import get_exec
+
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 from spectre_runtime.widths import coarse_batches, graph_batches
 from spectre_runtime.worker_spec import TargetSpec, current_spec
@@ -17,15 +15,24 @@ from spectre_runtime.worker_spec import TargetSpec, current_spec
 _max_batch_size: int | None = None  # of the set that is being captured, if it is a coarse one
 
 
+def has_graphs(runner: ModelRunner) -> bool:
+    return isinstance(runner.decode_cuda_graph_runner, DecodeCudaGraphRunner)
+
+
+def new_backend(runner: ModelRunner) -> AttentionBackend:
+    """Of the kind that the runner uses, and sharing the scratch memory of the runner's own."""
+    return runner._get_attention_backend(init_new_workspace=False)
+
+
 def capture(
     runner: ModelRunner, backend: AttentionBackend, coarse_up_to: int | None = None, **options: int
-) -> GraphRunner:
+) -> DecodeCudaGraphRunner:
     """A graph runner like the model's own, on another attention backend."""
     global _max_batch_size
     own_backend, runner.attn_backend = runner.attn_backend, backend
     _max_batch_size = coarse_up_to
     try:
-        return new_graph_runner(runner, backend, **options)
+        return type(runner.decode_cuda_graph_runner)(runner, attn_backend=backend, **options)
     finally:
         runner.attn_backend, _max_batch_size = own_backend, None
 
@@ -41,6 +48,4 @@ def _fewer_batch_sizes(
     return sizes, [size for size in compiled if size in sizes]
 
 
-HOOKS: Hooks = {
-    Seam.GRAPH_BATCH_SIZES: _fewer_batch_sizes,
-}
+HOOKS: Hooks = {Seam.GRAPH_BATCH_SIZES: _fewer_batch_sizes}

@@ -1,6 +1,10 @@
-"""What spectre needs of a server's KV memory."""
+"""What spectre needs of a server's pools of KV and recurrent state."""
 
-from spectre_runtime.engine.sglang_api.scheduler_types import Scheduler
+from sglang.srt.configs.hybrid_arch import mambaish_config
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
+from sglang.srt.model_executor.model_runner import ModelRunner
 
 
 def kv_tokens_in_use(scheduler: Scheduler) -> int:
@@ -9,3 +13,13 @@ def kv_tokens_in_use(scheduler: Scheduler) -> int:
         return max(0, scheduler.pool_stats_observer.get_pool_stats().full_num_used)
     free = scheduler.token_to_kv_pool_allocator.available_size()
     return max(0, scheduler.max_total_num_tokens - free - scheduler.tree_cache.evictable_size())
+
+
+def is_recurrent(config: ModelConfig) -> bool:
+    """Whether the model has linear attention or Mamba layers."""
+    return mambaish_config(config) is not None
+
+
+def state_table(runner: ModelRunner) -> HybridReqToTokenPool | None:
+    """The request table, if the model has recurrent state."""
+    return runner.req_to_token_pool if is_recurrent(runner.model_config) else None

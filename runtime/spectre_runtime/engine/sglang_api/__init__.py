@@ -1,1 +1,1 @@
-"""All that spectre uses of SGLang. Import each module by name: SGLang's import order matters."""
+"""The functions of SGLang's that spectre hooks, and the check that they exist."""

@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 from sglang.srt import server_args
 from sglang.srt.arg_groups import choices, overrides
-
-from spectre_runtime.engine.sglang_api.server_types import ServerArgs
+from sglang.srt.server_args import ServerArgs
 
 add_server_flags: Callable[[ArgumentParser], None] = server_args.ServerArgs.add_cli_args
 from_parsed_flags: Callable[[Namespace], ServerArgs] = server_args.ServerArgs.from_cli_args

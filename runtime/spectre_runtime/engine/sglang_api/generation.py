@@ -7,8 +7,7 @@ from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.entrypoints import http_server
 from sglang.srt.managers.io_struct import AbortReq, GenerateReqInput
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
-
-from spectre_runtime.engine.sglang_api.server_types import TokenizerManager
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
 
 def tokenizer_manager() -> TokenizerManager:

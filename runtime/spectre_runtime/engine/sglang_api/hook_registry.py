@@ -1,29 +1,14 @@
 """Installing hooks through SGLang's plugin system."""
 
-from collections.abc import Iterable
-
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
-
-
-def register_hooks(hooks: Hooks) -> None:
-    for seam, hook in hooks.items():
-        HookRegistry.register(f"sglang.srt.{seam}", hook, HookType.AROUND)
-
-
-def apply_hooks() -> None:
-    """SGLang only logs a hook that it cannot apply."""
-    HookRegistry.apply_hooks()
+from spectre_runtime.engine.sglang_api.seams import Hooks
+from spectre_runtime.engine.startup.fatal import REINSTALL, fatal
 
 
 def install_hooks(hooks: Hooks) -> None:
-    """For a worker that has started, and knows its model."""
-    register_hooks(hooks)
-    apply_hooks()
-    if failed := unapplied(hooks):
-        raise RuntimeError(f"SGLang has no {', '.join(failed)}")
-
-
-def unapplied(seams: Iterable[Seam]) -> list[Seam]:
-    return [seam for seam in seams if f"sglang.srt.{seam}" not in HookRegistry._patched]
+    for seam, hook in hooks.items():
+        HookRegistry.register(f"sglang.srt.{seam}", hook, HookType.AROUND)
+    HookRegistry.apply_hooks()  # it only logs a hook that it cannot apply
+    if failed := [seam for seam in hooks if f"sglang.srt.{seam}" not in HookRegistry._patched]:
+        fatal(f"SGLang has no {', '.join(failed)}. {REINSTALL}")

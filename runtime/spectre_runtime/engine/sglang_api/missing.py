@@ -1,20 +1,18 @@
-"""Lists what this package uses and the installed SGLang lacks. It needs no running server.
+"""Lists what the engine uses and the installed SGLang lacks. It needs no running server.
 
 It compares names only. The modules that import SGLang are parsed, not imported, so that one
 missing name does not hide the others.
 """
 
 import ast
-import inspect
 from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-from spectre_runtime.engine.sglang_api.described import DESCRIPTIONS, Description
 from spectre_runtime.engine.sglang_api.seams import Seam
 
-_FOLDER = Path(__file__).parent
+_ENGINE = Path(__file__).parents[1]
 
 
 class _MissingError(Exception):
@@ -24,23 +22,14 @@ class _MissingError(Exception):
 def missing_names() -> list[str]:
     """Dotted paths. A module or class that is gone is listed once, without its members."""
     import_module("sglang.srt")  # if this fails, its error says more than any list
-    for file in _FOLDER.glob("*_types.py"):
-        import_module(f"{__package__}.{file.stem}")
     paths = {f"sglang.srt.{seam}" for seam in Seam}
-    paths |= {f"sglang.srt.{description.path}" for description in DESCRIPTIONS}
-    paths |= {path for file in _FOLDER.glob("*.py") for path in _names_used_in(file)}
-    found, missing = {}, set()
+    paths |= {path for file in _ENGINE.rglob("*.py") for path in _names_used_in(file)}
+    missing = set()
     for path in sorted(paths):
         try:
-            found[path] = _resolve(path)
+            _resolve(path)
         except _MissingError as error:
             missing.add(str(error))
-    for description in DESCRIPTIONS:
-        path = f"sglang.srt.{description.path}"
-        if isinstance(actual := found.get(path), type):
-            missing |= {f"{path}.{name}" for name in _missing_members(description, actual)}
-        elif path in found:
-            missing.add(f"{path} (not a class)")
     return sorted(missing)
 
 
@@ -86,39 +75,3 @@ def _import_failure(module: str) -> str | None:
         cause = str(error).partition("\n")[0]
         return f"{module} ({type(error).__name__}: {cause})"
     return None
-
-
-def _missing_members(description: Description, actual: type) -> list[str]:
-    protocol = description.protocol
-    methods = [
-        name
-        for name, value in vars(protocol).items()
-        if inspect.isfunction(value) and not name.startswith("__")
-    ]
-    wanted = {*inspect.get_annotations(protocol), *methods} - set(description.unchecked)
-    return [
-        name
-        for name in wanted
-        if not hasattr(actual, name)
-        and not any(name in _instance_attributes(base) for base in actual.__mro__)
-    ]
-
-
-@cache
-def _instance_attributes(cls: type) -> set[str]:
-    """Those that the class annotates, or that its source uses as `self.name`."""
-    names = set(inspect.get_annotations(cls))
-    if cls.__module__.partition(".")[0] != "sglang":
-        return names
-    for definition in _parse_module(cls.__module__).body:
-        if isinstance(definition, ast.ClassDef) and definition.name == cls.__name__:
-            for node in ast.walk(definition):
-                match node:
-                    case ast.Attribute(value=ast.Name(id="self"), attr=name):
-                        names.add(name)
-    return names
-
-
-@cache
-def _parse_module(module: str) -> ast.Module:
-    return ast.parse(inspect.getsource(import_module(module)))

@@ -13,7 +13,6 @@ from itertools import pairwise
 from typing import Any
 
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
-from spectre_runtime.engine.sglang_api.server_types import ServerArgs
 from spectre_runtime.engine.startup.fatal import announce, fatal
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.worker_spec import (
@@ -50,31 +49,33 @@ def _fatal_errors() -> Iterator[None]:
         fatal(str(error))
 
 
-def _refuse_unsupported(original: Callable[..., None], server_args: ServerArgs) -> None:
+def _refuse_unsupported(original: Callable[..., None], server_args: Any) -> None:
     """Every way of launching passes here, while the flags are still the user's."""
+    from sglang.srt.environ import envs
+
     from spectre_runtime.deploy.planning.borrowing import cannot_draft, refuse_unsupported
-    from spectre_runtime.engine.sglang_api.config import uses_rust_server
 
     with _fatal_errors():
         refuse_unsupported(server_args)
-        if uses_rust_server():
+        if envs.SGLANG_RUST_SERVER.get():
             raise cannot_draft("SGLANG_RUST_SERVER")
     original(server_args)
 
 
-def _plan(original: Callable[..., None], server_args: ServerArgs) -> None:
+def _plan(original: Callable[..., None], server_args: Any) -> None:
+    from sglang.srt.arg_groups.overrides import resolving_view
+
     from spectre_runtime.deploy.planning.borrowing import (
         ServedModel,
         borrowed_spec,
         cannot_draft,
         read_link,
     )
-    from spectre_runtime.engine.sglang_api.arguments import resolved
 
     original(server_args)
     if isinstance(current_spec(), DrafterSpec):
         return
-    flags = resolved(server_args)
+    flags = resolving_view(server_args)
     with _fatal_errors():
         if flags.device not in ("cpu", "cuda"):
             raise cannot_draft(f"--device {flags.device}")

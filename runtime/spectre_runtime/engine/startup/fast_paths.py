@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from sglang.srt.model_executor.model_runner import ModelRunner
 
-from spectre_runtime.engine.sglang_api.runner_types import ModelRunner
 from spectre_runtime.engine.startup.fatal import announce, fatal
 
 # As a share of the logits' standard deviation. A wrong mask or position gives an error near 1.

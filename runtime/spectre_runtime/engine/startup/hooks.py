@@ -6,13 +6,28 @@ from spectre_runtime.engine.drafter import hooks as drafter
 from spectre_runtime.engine.drafter import window_heads
 from spectre_runtime.engine.guards import hooks as guards
 from spectre_runtime.engine.guards import logit_processors, weight_updates
-from spectre_runtime.engine.http import admin, input_embeds, liveness, redaction, request_checks
+from spectre_runtime.engine.http import (
+    admin,
+    input_embeds,
+    liveness,
+    redaction,
+    request_checks,
+    streams,
+)
 from spectre_runtime.engine.passes import graphs
-from spectre_runtime.engine.sglang_api.hook_registry import apply_hooks, register_hooks, unapplied
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.sglang_api.hook_registry import install_hooks
+from spectre_runtime.engine.sglang_api.seams import Seam
 from spectre_runtime.engine.startup import borrowed
-from spectre_runtime.engine.startup.fatal import REINSTALL, fatal
-from spectre_runtime.engine.target import adapter_fit, adapters, media, replicas, reply_counts
+from spectre_runtime.engine.target import (
+    adapter_fit,
+    adapters,
+    late_drafts,
+    media,
+    replicas,
+    reply_counts,
+    reserved_kv,
+    stops,
+)
 from spectre_runtime.engine.target import hooks as target
 from spectre_runtime.worker_spec import DrafterSpec, TargetSpec, WorkerSpec
 
@@ -30,12 +45,12 @@ def install(spec: WorkerSpec) -> None:
         hooks |= input_embeds.HOOKS | logit_processors.HOOKS | weight_updates.HOOKS
     if isinstance(spec, TargetSpec):
         target.register()
-        hooks |= (
-            target.HOOKS | adapters.HOOKS | adapter_fit.HOOKS | media.HOOKS | reply_counts.HOOKS
-        )
+        hooks |= target.HOOKS | late_drafts.HOOKS | reserved_kv.HOOKS | stops.HOOKS
+        hooks |= adapters.HOOKS | adapter_fit.HOOKS | media.HOOKS
+        hooks |= reply_counts.HOOKS | streams.HOOKS
     if isinstance(spec, DrafterSpec):
         hooks |= drafter.HOOKS | window_heads.HOOKS
-    _apply(hooks)
+    install_hooks(hooks)
 
 
 def install_borrowed() -> None:
@@ -45,11 +60,4 @@ def install_borrowed() -> None:
     if borrowed.needs_cpu_platform():
         cpu.register()
         hooks |= cpu.HOOKS | borrowed.CPU_HOOKS
-    _apply(hooks)
-
-
-def _apply(hooks: Hooks) -> None:
-    register_hooks(hooks)
-    apply_hooks()
-    if failed := unapplied(hooks):
-        fatal(f"SGLang has no {', '.join(failed)}. {REINSTALL}")
+    install_hooks(hooks)

@@ -3,8 +3,11 @@
 import json
 from pathlib import Path
 
-from spectre_runtime.engine.sglang_api.parser_detection import with_detected_parsers
-from spectre_runtime.engine.sglang_api.server_types import ServerArgs
+import msgspec
+from sglang.srt.arg_groups.overrides import resolving_view
+from sglang.srt.parser.template_detection import resolve_auto_parsers
+from sglang.srt.server_args import ServerArgs
+
 from spectre_runtime.worker_spec import Parsers
 
 # Formats that SGLang parses and does not detect, by what their chat templates hold. ChatML
@@ -31,7 +34,9 @@ def choose_parsers(server_args: ServerArgs) -> Parsers:
 
 def _detect(server_args: ServerArgs) -> Parsers:
     tokenizer = server_args.tokenizer_path or server_args.model_path
-    detected = with_detected_parsers(server_args, tokenizer)
+    copy = msgspec.structs.replace(server_args, tokenizer_path=tokenizer)
+    resolve_auto_parsers(copy)
+    detected = resolving_view(copy)
     tools, reasoning = detected.tool_call_parser, detected.reasoning_parser
     template = _template(server_args.chat_template, Path(tokenizer))
     # SGLang takes any model that always thinks for DeepSeek's, Qwen3's Thinking models included.

@@ -3,9 +3,17 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from spectre_runtime.engine.sglang_api.batch_types import ForwardBatch
-from spectre_runtime.engine.sglang_api.lora_types import GRAPH_BUFFERS, LoraManager
+from sglang.srt.lora.lora_manager import LoRAManager
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+
+# What the chunked and Triton backends make for one set of graphs.
+_GRAPH_BUFFERS = {
+    "cuda_graph_batch_info",
+    "cuda_graph_sgemm_batch_info",
+    "decode_cuda_graph_batch_info",
+}
 
 
 class _GraphRouting(NamedTuple):
@@ -21,16 +29,16 @@ _routing_by_width: dict[int, _GraphRouting] = {}
 
 def _remember_routing(
     original: Callable[..., None],
-    manager: LoraManager,
+    manager: LoRAManager,
     max_bs_in_cuda_graph: int,
     num_tokens_per_req: int,
 ) -> None:
     original(manager, max_bs_in_cuda_graph, num_tokens_per_req)
-    buffers = {k: v for k, v in vars(manager.lora_backend).items() if k in GRAPH_BUFFERS}
+    buffers = {k: v for k, v in vars(manager.lora_backend).items() if k in _GRAPH_BUFFERS}
     _routing_by_width[num_tokens_per_req] = _GraphRouting(max_bs_in_cuda_graph, buffers)
 
 
-def _prepare(original: Callable[..., None], manager: LoraManager, batch: ForwardBatch) -> None:
+def _prepare(original: Callable[..., None], manager: LoRAManager, batch: ForwardBatch) -> None:
     if not batch.lora_ids:  # a private batch, which has no requests
         # Under an adapter, the start-up check would see graphs that route tokens wrongly.
         adapter = next(iter(manager.lora_refs), None)

@@ -1,17 +1,14 @@
 """SPECTRE as one of SGLang's speculative algorithms, and what passes from round to round."""
 
 import torch
+from sglang.srt.managers.overlap_utils import FutureMap
+from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
+from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
+from sglang.srt.server_args import ServerArgs
+from sglang.srt.speculative.dflash_info import DFlashVerifyInput
+from sglang.srt.speculative.spec_info import SpecInput, SpecInputType
+from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
-from spectre_runtime.engine.sglang_api.memory_types import ReqToTokenPool
-from spectre_runtime.engine.sglang_api.server_types import ServerArgs
-from spectre_runtime.engine.sglang_api.speculative import (
-    DRAFT_INPUT_TYPE,
-    NO_HIDDEN_STATES,
-    CustomSpecAlgo,
-    DFlashVerifyInput,
-    FutureMap,
-    SpecInput,
-)
 from spectre_runtime.engine.startup.fatal import fatal
 from spectre_runtime.engine.target.unsupported import refusal
 
@@ -49,7 +46,7 @@ class ChainVerifyInput(DFlashVerifyInput):
         positions: torch.Tensor | None = None,
         widths: list[int] | None = None,
     ) -> None:
-        super().__init__(tokens, positions, width, capture_hidden_mode=NO_HIDDEN_STATES)
+        super().__init__(tokens, positions, width, capture_hidden_mode=CaptureHiddenMode.NULL)
         self.widths = widths  # each request's own, on a backend that allows it
 
 
@@ -59,7 +56,7 @@ class NextRoundInput(SpecInput):
     topk_p = topk_index = hidden_states = None  # SGLang reads these of every algorithm
 
     def __init__(self, bonus_tokens: torch.Tensor) -> None:
-        super().__init__(DRAFT_INPUT_TYPE)
+        super().__init__(SpecInputType.DFLASH_DRAFT)
         self.bonus_tokens = bonus_tokens
         self.future_indices: torch.Tensor | None = None
 

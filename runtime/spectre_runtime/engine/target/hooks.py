@@ -4,42 +4,35 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from spectre_runtime.engine.sglang_api.batch_types import (
-    BatchResult,
-    SamplingBatchInfo,
-    ScheduleBatch,
-)
-from spectre_runtime.engine.sglang_api.config import get_spec
-from spectre_runtime.engine.sglang_api.graphs import graph_batch_sizes
-from spectre_runtime.engine.sglang_api.request_types import Req
-from spectre_runtime.engine.sglang_api.runner_types import GraphRunner, ModelRunner
-from spectre_runtime.engine.sglang_api.scheduler_types import MetricsReporter, Scheduler
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler_components.metrics_reporter import SchedulerMetricsReporter
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor.runner.base_cuda_graph_runner import get_batch_sizes_to_capture
+from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+from sglang.srt.runtime_context import get_spec
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
-from spectre_runtime.engine.sglang_api.speculative import (
-    register_algorithm,
-    replace_is_prefill_only,
-)
 from spectre_runtime.engine.startup.arguments import ALGORITHM
-from spectre_runtime.engine.target import reserved_kv
 from spectre_runtime.engine.target.algorithm import ChainVerifyInput, SpectreAlgorithm
-from spectre_runtime.engine.target.late_drafts import load_then_call_back
 from spectre_runtime.engine.target.reply_counts import count_drafts
 from spectre_runtime.engine.target.scheduler_bridge import SchedulerBridge
-from spectre_runtime.engine.target.stops import (
-    check_token_by_token,
-    continue_from_the_stop,
-    keep_token_after_grammar,
-)
-from spectre_runtime.engine.target.streams import split_stream
+from spectre_runtime.engine.target.stops import check_token_by_token
 from spectre_runtime.engine.target.worker import SpeculativeWorker
 
 _bridge: SchedulerBridge | None = None  # a process has one scheduler
 
 
 def register() -> None:
-    register_algorithm(ALGORITHM, SpectreAlgorithm, SpeculativeWorker)
+    declare = SpeculativeAlgorithm.register(
+        ALGORITHM, supports_overlap=True, spec_class=SpectreAlgorithm
+    )
+    declare(lambda _: SpeculativeWorker)
     # SGLang denies this under speculation, for drafters that read a prefill's hidden states.
-    replace_is_prefill_only(lambda req: req.sampling_params.max_new_tokens == 0)
+    Req.is_prefill_only = property(lambda req: req.sampling_params.max_new_tokens == 0)
 
 
 def _start(original: Callable[..., None], scheduler: Scheduler, *args: Any, **kwargs: Any) -> None:
@@ -74,7 +67,10 @@ def _needs_current_tokens(original: Callable[..., bool], batch: ScheduleBatch) -
 
 
 def _process_result(
-    original: Callable[..., None], scheduler: Scheduler, batch: ScheduleBatch, result: BatchResult
+    original: Callable[..., None],
+    scheduler: Scheduler,
+    batch: ScheduleBatch,
+    result: GenerationBatchResult,
 ) -> None:
     if _bridge and (copied := getattr(result, "copy_done", None)) is not None:
         _bridge.await_device(copied)
@@ -83,7 +79,7 @@ def _process_result(
 
 
 def _log_true_accept_rate(
-    original: Callable[..., None], reporter: MetricsReporter, *args: Any, **kwargs: Any
+    original: Callable[..., None], reporter: SchedulerMetricsReporter, *args: Any, **kwargs: Any
 ) -> None:
     """SGLang divides accepted drafts by what rounds of the widest width would have verified."""
     if _bridge and reporter.forward_ct_decode % reporter.decode_log_interval == 0:
@@ -95,7 +91,7 @@ def _log_true_accept_rate(
 def _logits_rows_for_every_width(original: Callable[..., int], runner: ModelRunner) -> int:
     """A narrower width's largest graph may hold more tokens than the widest's."""
     widths = range(1, get_spec().speculative_num_draft_tokens)
-    rows = (width * max(graph_batch_sizes(runner, width)) for width in widths)
+    rows = (width * max(get_batch_sizes_to_capture(runner, width)[0]) for width in widths)
     return max(original(runner), *rows)
 
 
@@ -106,7 +102,7 @@ def _copy_without_penalizers(_: Callable[..., Any], info: SamplingBatchInfo) -> 
 
 
 def _captured_input(
-    _: Callable[..., Any], graphs: GraphRunner, num_tokens: int
+    _: Callable[..., Any], graphs: DecodeCudaGraphRunner, num_tokens: int
 ) -> ChainVerifyInput:
     return ChainVerifyInput(graphs.captured_req_width)
 
@@ -131,13 +127,6 @@ HOOKS: Hooks = {
     Seam.UPDATE_FINISH_STATE: _check_finish,
     Seam.BATCH_NEEDS_SYNC: _needs_current_tokens,
     Seam.COPY_SAMPLING_INFO: _copy_without_penalizers,
-    Seam.ACCEPT_GRAMMAR_TOKENS: keep_token_after_grammar,
-    Seam.JOIN_SESSION_TURNS: continue_from_the_stop,
-    Seam.RESPONSE_STREAM: split_stream,
-    Seam.EXTRA_ROW_LENGTH: reserved_kv.widen_request_rows,
-    Seam.MAX_NEW_TOKENS_FOR_MEMORY: reserved_kv.fit_answer_to_pool,
-    Seam.CACHE_SESSION_TURN: reserved_kv.keep_only_written_kv,
-    Seam.GRAPH_LOAD_BATCH: load_then_call_back,
     Seam.GRAPH_SPEC_INPUT: _captured_input,
     Seam.WARMUP_SPEC_INPUT: _warmup_input,
 }

@@ -7,19 +7,19 @@ known without that wait.
 from collections.abc import Callable
 
 import torch
-
-from spectre_runtime.engine.sglang_api.batch_types import DeviceEvent, ScheduleBatch
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from torch.cuda import Event
 
 
 class HostSeqLens:
     def __init__(self, device: str) -> None:
-        self._new_event: Callable[[], DeviceEvent] = torch.get_device_module(device).Event
+        self._new_event: Callable[[], Event] = torch.get_device_module(device).Event
         self._length_by_row: dict[int, int] = {}
         self._pending_rows: dict[
             int, int
         ] = {}  # rows of the last wide round, and their places in it
-        self._pending_copy: tuple[torch.Tensor, DeviceEvent] | None = None
-        self._plan_uploaded: DeviceEvent | None = None
+        self._pending_copy: tuple[torch.Tensor, Event] | None = None
+        self._plan_uploaded: Event | None = None
 
     def prefilled(self, batch: ScheduleBatch) -> None:
         assert batch.seq_lens_cpu is not None  # SGLang knows a prefill's lengths

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 from torch import Tensor
 
-from spectre_runtime.engine.sglang_api.runner_types import GraphRunner
+from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 
 _before_replay: Callable[[Tensor], None] | None = None
 
@@ -22,9 +23,12 @@ def before_replay(callback: Callable[[Tensor], None] | None) -> Iterator[None]:
         _before_replay = None
 
 
-def load_then_call_back(
-    original: Callable[..., None], graphs: GraphRunner, *args: Any, **kwargs: Any
+def _load_then_call_back(
+    original: Callable[..., None], graphs: DecodeCudaGraphRunner, *args: Any, **kwargs: Any
 ) -> None:
     original(graphs, *args, **kwargs)
     if _before_replay:
         _before_replay(graphs.buffers.input_ids)
+
+
+HOOKS: Hooks = {Seam.GRAPH_LOAD_BATCH: _load_then_call_back}

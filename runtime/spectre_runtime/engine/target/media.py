@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 import torch
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.model_runner import ModelRunner
 
 from spectre_runtime.engine.passes.device import to_device
-from spectre_runtime.engine.sglang_api.batch_types import ForwardBatch, ScheduleBatch
-from spectre_runtime.engine.sglang_api.request_types import Req
-from spectre_runtime.engine.sglang_api.runner_types import ModelRunner
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 
 

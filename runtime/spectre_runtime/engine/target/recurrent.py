@@ -8,16 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.tp_worker import TpModelWorker
+from sglang.srt.speculative.spec_utils import commit_mamba_states_after_verify
 
-from spectre_runtime.engine.sglang_api.batch_types import ScheduleBatch
-from spectre_runtime.engine.sglang_api.recurrent import commit_states
-from spectre_runtime.engine.sglang_api.runner_types import TpWorker
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 from spectre_runtime.engine.target.width_backends import WidthBackends
 
 
 class RecurrentStates:
-    def __init__(self, worker: TpWorker, backends: WidthBackends) -> None:
+    def __init__(self, worker: TpModelWorker, backends: WidthBackends) -> None:
         self._worker, self._backends = worker, backends
         runner = worker.model_runner
         cells = runner.req_to_token_pool.size * backends.widths[-1]
@@ -26,7 +26,7 @@ class RecurrentStates:
     def commit(self, batch: ScheduleBatch, run_lengths: torch.Tensor, width: int) -> None:
         chains = self._cells[: len(run_lengths) * width].view(-1, width)
         with self._backends.use(width):  # only the pass's own backend knows the batch's slots
-            commit_states(self._worker, batch, run_lengths, chains, width)
+            commit_mamba_states_after_verify(self._worker, batch, run_lengths, chains, width)
 
 
 def _stride_by_the_buffer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

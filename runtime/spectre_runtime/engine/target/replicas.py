@@ -5,10 +5,10 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
+from sglang.srt.runtime_context import get_parallel
+
 from spectre_runtime.engine.cpu.threads import CORES
 from spectre_runtime.engine.passes.device import describe_device
-from spectre_runtime.engine.sglang_api.config import get_parallel
-from spectre_runtime.engine.sglang_api.scheduler_types import ReplicaController, Watchdog
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 from spectre_runtime.link.protocol.messages import Device, TargetIdentity
 from spectre_runtime.worker_spec import RENDEZVOUS_VARIABLE, TargetSpec, share_of_replica
@@ -49,8 +49,8 @@ def _keep_apart(original: Callable[..., None], *args: Any, device: str, **kwargs
 class _SleepingWatchdog:
     """The controller feeds its watchdog before each poll, and would otherwise spin on a core."""
 
-    def __init__(self, controller: ReplicaController) -> None:
-        self._watchdog: Watchdog = controller.soft_watchdog
+    def __init__(self, controller: Any) -> None:
+        self._watchdog = controller.soft_watchdog
         self._requests = controller.recv_from_tokenizer
 
     def feed(self) -> None:
@@ -58,7 +58,7 @@ class _SleepingWatchdog:
         self._watchdog.feed()
 
 
-def _sleep_while_idle(original: Callable[..., None], controller: ReplicaController) -> None:
+def _sleep_while_idle(original: Callable[..., None], controller: Any) -> None:
     controller.soft_watchdog = _SleepingWatchdog(controller)
     original(controller)
 

@@ -6,11 +6,13 @@ The true count travels to the HTTP process as `spec_num_cap_tokens`, which chain
 from collections.abc import Callable
 from typing import Any
 
-from spectre_runtime.engine.sglang_api.batch_types import BatchResult, ScheduleBatch
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.utils import GenerationBatchResult
+
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 
 
-def count_drafts(batch: ScheduleBatch, result: BatchResult) -> None:
+def count_drafts(batch: ScheduleBatch, result: GenerationBatchResult) -> None:
     """For the requests whose accepted drafts SGLang is about to count."""
     for req, drafts in zip(batch.reqs, getattr(result, "spectre_drafts", ()), strict=False):
         if drafts and not (req.is_retracted or req.finished()):

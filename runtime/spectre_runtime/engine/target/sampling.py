@@ -8,14 +8,11 @@ from dataclasses import replace
 from typing import TypeVar
 
 import torch
-
-from spectre_runtime.engine.sglang_api.batch_types import (
-    LogitsOutput,
-    SamplingBatchInfo,
-    ScheduleBatch,
-)
-from spectre_runtime.engine.sglang_api.runner_types import ModelRunner
-from spectre_runtime.engine.sglang_api.speculative import build_grammar_vocab_mask, grammar_tree
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+from sglang.srt.speculative.spec_utils import GrammarTree, build_grammar_vocab_mask
 
 T = TypeVar("T")
 
@@ -25,7 +22,7 @@ _PER_REQUEST = ("temperatures", "top_ps", "top_ks", "min_ps", "sampling_seed", "
 def sample_chains(
     runner: ModelRunner,
     batch: ScheduleBatch,
-    output: LogitsOutput,
+    output: LogitsProcessorOutput,
     chains: torch.Tensor,
     drafts: list[list[int]],
 ) -> torch.Tensor:
@@ -89,4 +86,4 @@ def _as_tree(drafts: list[list[int]], width: int) -> object:
     """SGLang walks a grammar along a tree. The root's token is committed, and never looked at."""
     tokens = torch.tensor([[0, *row] + [0] * (width - 1 - len(row)) for row in drafts])
     child = torch.tensor([[*range(1, len(row) + 1)] + [-1] * (width - len(row)) for row in drafts])
-    return grammar_tree(child, torch.full_like(child, -1), tokens)
+    return GrammarTree.from_host(child, torch.full_like(child, -1), tokens)

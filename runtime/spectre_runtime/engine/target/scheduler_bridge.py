@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from msgspec import structs
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.runtime_context import get_exec, get_memory
+from torch.cuda import Event
 
 from spectre_runtime.engine.passes.device import SPIN_S, Stopwatch
 from spectre_runtime.engine.passes.pools import kv_tokens_in_use
-from spectre_runtime.engine.sglang_api.batch_types import DeviceEvent, ScheduleBatch
-from spectre_runtime.engine.sglang_api.config import get_exec, get_memory
-from spectre_runtime.engine.sglang_api.request_types import Req
-from spectre_runtime.engine.sglang_api.scheduler_types import Scheduler
 from spectre_runtime.engine.target.host_timer import HostTimer
 from spectre_runtime.engine.target.media import text_prompt
 from spectre_runtime.engine.target.replicas import replica_device, replica_identity, this_replica
@@ -156,7 +156,7 @@ class SchedulerBridge:
             self._track_pass(stopwatch, runs, commit)
         self._host_timer.round_ends()
 
-    def await_device(self, event: DeviceEvent) -> None:
+    def await_device(self, event: Event) -> None:
         self._host_timer.wait(event.synchronize)
 
     def accept_rate_since_last_asked(self) -> float:

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
+from sglang.srt.managers.tp_worker import TpModelWorker
+from sglang.srt.mem_cache.allocator.base import BaseTokenToKVPoolAllocator
+from sglang.srt.model_executor.model_runner import ModelRunner
 
 from spectre_runtime.engine.passes import batches
 from spectre_runtime.engine.passes.device import to_device
-from spectre_runtime.engine.sglang_api.memory_types import KvAllocator
-from spectre_runtime.engine.sglang_api.recurrent import state_table
-from spectre_runtime.engine.sglang_api.runner_types import ModelRunner, TpWorker
+from spectre_runtime.engine.passes.pools import state_table
 from spectre_runtime.engine.startup.fatal import fatal
 
 _PREFILL_CHUNK = 512
@@ -43,7 +44,7 @@ class ScratchSequence:
 
 
 @contextmanager
-def scratch_sequence(worker: TpWorker, length: int) -> Iterator[ScratchSequence]:
+def scratch_sequence(worker: TpModelWorker, length: int) -> Iterator[ScratchSequence]:
     runner, (table, allocator) = worker.model_runner, worker.get_memory_pool()
     slots = _allocate(allocator, -(-length // allocator.page_size) * allocator.page_size, runner)
     if slots is None:
@@ -66,7 +67,9 @@ def scratch_sequence(worker: TpWorker, length: int) -> Iterator[ScratchSequence]
         torch.get_device_module(runner.device).synchronize()  # rounds use other streams
 
 
-def _allocate(allocator: KvAllocator, tokens: int, runner: ModelRunner) -> torch.Tensor | None:
+def _allocate(
+    allocator: BaseTokenToKVPoolAllocator, tokens: int, runner: ModelRunner
+) -> torch.Tensor | None:
     if allocator.page_size == 1 or not runner.is_hybrid_swa:
         return allocator.alloc(tokens)
     # A sliding-window pool hands out pages only as the extension of a sequence.

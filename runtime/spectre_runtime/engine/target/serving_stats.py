@@ -2,8 +2,9 @@
 
 import time
 
-from spectre_runtime.engine.sglang_api.request_types import Req
-from spectre_runtime.engine.sglang_api.responses import HEALTH_CHECK_RID_PREFIX
+from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
+from sglang.srt.managers.schedule_batch import Req
+
 from spectre_runtime.estimators.average import Average
 from spectre_runtime.telemetry.snapshot import Target, Totals
 from spectre_runtime.telemetry.window import Window

@@ -1,26 +1,32 @@
 """Checks at start-up that verification is right on this hardware, and times its passes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import cycle, islice
 from random import Random
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
+from msgspec.structs import replace
+from sglang.srt.managers.tp_worker import TpModelWorker
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.runtime_context import get_exec, get_parallel
 
 from spectre_runtime.engine.passes import batches
 from spectre_runtime.engine.passes.device import Stopwatch, to_device
-from spectre_runtime.engine.sglang_api.config import get_exec
-from spectre_runtime.engine.sglang_api.graphs import has_graphs
-from spectre_runtime.engine.sglang_api.recurrent import fill_state_scratch
-from spectre_runtime.engine.sglang_api.runner_types import TpWorker
-from spectre_runtime.engine.startup.fast_paths import MismatchError, tolerance
+from spectre_runtime.engine.passes.graphs import has_graphs
+from spectre_runtime.engine.passes.pools import state_table
+from spectre_runtime.engine.startup.fast_paths import MismatchError, or_fall_back, tolerance
 from spectre_runtime.engine.startup.fatal import fatal
 from spectre_runtime.engine.target.recurrent import RecurrentStates
 from spectre_runtime.engine.target.scratch_sequence import ScratchSequence, scratch_sequence
+from spectre_runtime.engine.target.unsupported import model_refusal
 from spectre_runtime.engine.target.verify import LaunchedPass, VerifyPass
 from spectre_runtime.engine.target.width_backends import WidthBackends
+from spectre_runtime.engine.target.window_check import width_with_wrong_window
 from spectre_runtime.estimators.costs import TIMED_PASS_SIZES
+from spectre_runtime.telemetry.saved_costs.measurements import Costs
+from spectre_runtime.worker_spec import TargetSpec
 
 _PROMPT = (
     "The river runs through the town and out to the sea, past the old mill and the new bridge."
@@ -32,12 +38,47 @@ _LONGEST_TIMED_PASS_S = 1.2
 _TIMING_BUDGET_S = 0.05  # for each size: quick passes are repeated, and the best counts
 
 
+class StartupResult(NamedTuple):
+    costs: Costs
+    prepares_ahead: bool  # a graph's pass may be prepared before its drafts arrive
+    fallbacks: list[str]
+
+
+def run_startup_checks(
+    worker: TpModelWorker,
+    backends: WidthBackends,
+    verify: VerifyPass,
+    states: RecurrentStates | None,
+    spec: TargetSpec,
+) -> StartupResult:
+    """Call on every rank. It ends the process if verification would give wrong tokens."""
+    runner, fallbacks = worker.model_runner, list[str]()
+    if reason := model_refusal(runner.model_config, spec.model):
+        fatal(reason)
+    # Saved costs show that this setup has passed. A GPU's graphs are new at every start, and
+    # timing its passes takes seconds and warms them.
+    if spec.costs is not None and runner.device == "cpu" and not has_graphs(runner):
+        return StartupResult(spec.costs, False, fallbacks)
+    if width := width_with_wrong_window(worker, backends, verify):
+        refuse_backend(f"width {width} sees other keys than the model's window holds,")
+    check_window_edge(worker, backends, verify)
+    with startup_check(worker, backends, verify) as check:
+        check.check_verification()
+        if states:
+            check.check_rollback(states)
+        if has_graphs(runner) and spec.fast_paths:
+            with or_fall_back(fallbacks, "passes are prepared after their drafts arrive"):
+                check.check_late_drafts()
+        costs = replace(spec.costs or Costs(verify_ms={}), verify_ms=check.time_passes())
+    return StartupResult(costs, check.prepares_ahead, fallbacks)
+
+
 class StartupCheck:
     """Runs its passes on one short private sequence in the target's KV pool."""
 
     def __init__(
         self,
-        worker: TpWorker,
+        worker: TpModelWorker,
         backends: WidthBackends,
         verify: VerifyPass,
         sequence: ScratchSequence,
@@ -78,11 +119,11 @@ class StartupCheck:
             batch = batches.private_batch(runner, rows, [prefix_len] * count)
             last = to_device(chain[:1] * count, runner.device)
             # Or a kernel that writes to the wrong place would find an earlier pass's right state.
-            fill_state_scratch(runner, count, torch.nan)
+            _fill_state_scratch(runner, count, torch.nan)
             self._verify.launch(batch, last, width, [chain[1:width]] * count)
             states.commit(batch, to_device([accepted] * count, runner.device, torch.int32), width)
             logits = batches.extend(runner, rows[-1:], [prefix_len + accepted], [[chain[accepted]]])
-            fill_state_scratch(runner, count, 0.0)
+            _fill_state_scratch(runner, count, 0.0)
             error, allowed = float((logits[0] - expected).std() / expected.std()), tolerance(runner)
             if not error <= allowed:
                 fatal(
@@ -91,17 +132,17 @@ class StartupCheck:
                     "Try --target-args '--linear-attn-decode-backend triton --disable-cuda-graph'."
                 )
 
-    def check_late_drafts(self, from_first_rank: Callable[[float], float]) -> None:
+    def check_late_drafts(self) -> None:
         """The same for passes prepared before their drafts. Call after `check_verification`."""
         allowed = tolerance(self._runner)
         for width in self._backends.widths[1:]:
-            if not (error := from_first_rank(self._max_error(width, ahead=True))) <= allowed:
+            if not (error := _from_first_rank(self._max_error(width, ahead=True))) <= allowed:
                 raise MismatchError(
                     f"width {width} disagrees with ordinary decoding", error, allowed
                 )
         self.prepares_ahead = True
 
-    def time_passes(self, from_first_rank: Callable[[float], float]) -> dict[int, float]:
+    def time_passes(self) -> dict[int, float]:
         """Milliseconds for a pass, by its number of tokens."""
         timings, on_cpu = {}, self._runner.device == "cpu" and not has_graphs(self._runner)
         for size in TIMED_PASS_SIZES:
@@ -112,7 +153,7 @@ class StartupCheck:
             while len(samples) < 3 and sum(samples) < _TIMING_BUDGET_S:
                 stopwatch = self._timed_pass(lengths)
                 stopwatch.stop()
-                samples.append(from_first_rank(stopwatch.seconds()))
+                samples.append(_from_first_rank(stopwatch.seconds()))
             timings[size] = min(samples) * 1e3
             longest = _LONGEST_TIMED_PASS_S if size < 64 or not on_cpu else 0
             if size > 2 and min(samples) > longest:
@@ -156,7 +197,7 @@ class StartupCheck:
                 for n in range(2, self._runner.max_running_requests + 1)
                 if not backends.has_graph(width, n)
             )
-            counts += islice(beyond, 1)
+            counts.extend(islice(beyond, 1))
         return counts
 
     def _timed_pass(self, lengths: list[int]) -> Stopwatch:
@@ -181,7 +222,10 @@ class StartupCheck:
 
 @contextmanager
 def startup_check(
-    worker: TpWorker, backends: WidthBackends, verify: VerifyPass, min_length: int = _MIN_LENGTH
+    worker: TpModelWorker,
+    backends: WidthBackends,
+    verify: VerifyPass,
+    min_length: int = _MIN_LENGTH,
 ) -> Iterator[StartupCheck]:
     # One short of a page's end, so that a chain with drafts crosses into the next page.
     page_size = worker.model_runner.page_size
@@ -190,7 +234,7 @@ def startup_check(
         yield StartupCheck(worker, backends, verify, sequence, prefix_len)
 
 
-def check_window_edge(worker: TpWorker, backends: WidthBackends, verify: VerifyPass) -> None:
+def check_window_edge(worker: TpModelWorker, backends: WidthBackends, verify: VerifyPass) -> None:
     """Verifies a chain that has a whole window behind its own, if the pool has room for that."""
     runner, (_, allocator) = worker.model_runner, worker.get_memory_pool()
     window = runner.attention_chunk_size or runner.sliding_window_size or 0
@@ -208,3 +252,15 @@ def refuse_backend(fault: str, figures: str = "") -> NoReturn:
         f"verification at {fault} on the {backend} attention backend{figures}. "
         f"Try --target-args '--attention-backend {other}' or --target-args '--disable-cuda-graph'."
     )
+
+
+def _fill_state_scratch(runner: ModelRunner, requests: int, value: float) -> None:
+    """Where a verification of so many requests keeps the state after each position."""
+    if (table := state_table(runner)) is not None:
+        scratch = getattr(table.mamba_pool.mamba_cache, "intermediate_ssm", None)
+        if scratch is not None:
+            scratch[:, :requests] = value
+
+
+def _from_first_rank(value: float) -> float:
+    return get_parallel().tp_group.broadcast_object(value, src=0)

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from spectre_runtime.engine.sglang_api.request_types import Req
+from sglang.srt.managers.schedule_batch import Req
+
+from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 
 
 def check_token_by_token(check: Callable[[Req, int], None], req: Req, run_len: int) -> None:
@@ -35,7 +37,7 @@ def _check_each_token(check: Callable[[Req, int], None], req: Req, run_len: int)
                 req.finished_len = len(req.output_ids)
 
 
-def keep_token_after_grammar(
+def _keep_token_after_grammar(
     original: Callable[..., list[int]], processor: object, req: Req, run: int | list[int]
 ) -> list[int]:
     """Plain decoding notices one token late that a grammar has ended, or refused a token.
@@ -56,7 +58,13 @@ def keep_token_after_grammar(
     return run[: seen + 1]
 
 
-def continue_from_the_stop(original: Callable[..., Any], last_turn: Req, *args: Any) -> Any:
+def _continue_from_the_stop(original: Callable[..., Any], last_turn: Req, *args: Any) -> Any:
     """A session's next turn would take in the tokens that a run had past the stop."""
     last_turn.output_ids = last_turn.output_ids_through_stop
     return original(last_turn, *args)
+
+
+HOOKS: Hooks = {
+    Seam.ACCEPT_GRAMMAR_TOKENS: _keep_token_after_grammar,
+    Seam.JOIN_SESSION_TURNS: _continue_from_the_stop,
+}

@@ -1,9 +1,11 @@
 """SGLang's options and models that would give other answers, or none, under speculation."""
 
-from spectre_runtime.engine.sglang_api.config import get_serving, uses_rust_server
-from spectre_runtime.engine.sglang_api.recurrent import is_recurrent
-from spectre_runtime.engine.sglang_api.runner_types import ModelConfig
-from spectre_runtime.engine.sglang_api.server_types import ServerArgs
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_serving
+from sglang.srt.server_args import ServerArgs
+
+from spectre_runtime.engine.passes.pools import is_recurrent
 
 # SGLang does not refuse these itself. Each keeps state that assumes one token a step, or asks a
 # built-in algorithm's worker for what ours does not have.
@@ -21,7 +23,7 @@ def refusal(server_args: ServerArgs) -> str | None:
                 f"spectre does not support {feature}. Remove --{option.replace('_', '-')}, "
                 "or serve with plain SGLang."
             )
-    if uses_rust_server():
+    if envs.SGLANG_RUST_SERVER.get():
         return "spectre needs SGLang's Python HTTP server. Unset SGLANG_RUST_SERVER."
     return None
 

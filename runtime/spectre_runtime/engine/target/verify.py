@@ -6,11 +6,13 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.tp_worker import TpModelWorker
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from spectre_runtime.engine.passes.device import Stopwatch, cells_of, host_buffer, to_device
-from spectre_runtime.engine.sglang_api.batch_types import BatchResult, LogitsOutput, ScheduleBatch
-from spectre_runtime.engine.sglang_api.forward import TARGET_VERIFY
-from spectre_runtime.engine.sglang_api.runner_types import TpWorker
 from spectre_runtime.engine.target.algorithm import ChainVerifyInput
 from spectre_runtime.engine.target.late_drafts import before_replay
 from spectre_runtime.engine.target.width_backends import WidthBackends
@@ -19,14 +21,14 @@ PADDING = -1  # equals no sampled token
 
 
 class LaunchedPass(NamedTuple):
-    result: BatchResult  # with a row of logits for every cell of `chains`
+    result: GenerationBatchResult  # with a row of logits for every cell of `chains`
     chains: torch.Tensor
     drafts: list[list[int]]
     stopwatch: Stopwatch  # running since the pass could start
 
 
 class VerifyPass:
-    def __init__(self, worker: TpWorker, backends: WidthBackends) -> None:
+    def __init__(self, worker: TpModelWorker, backends: WidthBackends) -> None:
         self._worker = worker
         self._backends = backends
         self._device = worker.model_runner.device
@@ -76,7 +78,9 @@ class VerifyPass:
         padded = to_device(_flat(drafts, width - 1, PADDING), self._device).view(-1, width - 1)
         return torch.cat([last_tokens[:, None], padded], 1)
 
-    def run(self, batch: ScheduleBatch, chains: torch.Tensor, lengths: list[int]) -> BatchResult:
+    def run(
+        self, batch: ScheduleBatch, chains: torch.Tensor, lengths: list[int]
+    ) -> GenerationBatchResult:
         """SGLang's result, with a row of logits for every cell of `chains`.
 
         The KV slots are in the request table already, past each request's length. Accepted tokens
@@ -91,7 +95,7 @@ class VerifyPass:
         real = chains != PADDING if skips_padding else None
         tokens, positions, slots = (x[real] if skips_padding else x.flatten() for x in inputs)
 
-        batch.forward_mode = TARGET_VERIFY
+        batch.forward_mode = ForwardMode.TARGET_VERIFY
         batch.input_ids, batch.out_cache_loc = tokens, slots
         batch.spec_info = ChainVerifyInput(
             width, tokens, positions, lengths if skips_padding else None
@@ -116,7 +120,7 @@ def _flat(drafts: list[list[int]], length: int, padding: int) -> list[int]:
     return cells
 
 
-def _restore_padding(output: LogitsOutput, lengths: list[int], width: int) -> None:
+def _restore_padding(output: LogitsProcessorOutput, lengths: list[int], width: int) -> None:
     spans = zip(accumulate(lengths), lengths, strict=True)
     rows = torch.tensor([min(end - n + i, end - 1) for end, n in spans for i in range(width)])
     output.next_token_logits = output.next_token_logits[rows]

@@ -5,18 +5,15 @@ FlashAttention 3 and TRT-LLM attention fix the verify width when they are built,
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, cast
+from typing import NamedTuple
+
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+from sglang.srt.runtime_context import get_context, get_parallel
 
 from spectre_runtime.engine.cpu.attention import CpuAttention
-from spectre_runtime.engine.passes.graphs import capture
-from spectre_runtime.engine.sglang_api.attention import new_backend
-from spectre_runtime.engine.sglang_api.config import get_context, get_parallel
-from spectre_runtime.engine.sglang_api.graphs import has_graphs
-from spectre_runtime.engine.sglang_api.runner_types import (
-    AttentionBackend,
-    GraphRunner,
-    ModelRunner,
-)
+from spectre_runtime.engine.passes.graphs import capture, has_graphs, new_backend
 from spectre_runtime.engine.startup.fatal import announce
 from spectre_runtime.widths import graph_widths
 from spectre_runtime.worker_spec import TargetSpec
@@ -24,7 +21,7 @@ from spectre_runtime.worker_spec import TargetSpec
 
 class _Backend(NamedTuple):
     attention: AttentionBackend
-    graphs: GraphRunner  # None where the runner has no graphs
+    graphs: DecodeCudaGraphRunner  # None where the runner has no graphs
 
 
 class WidthBackends:
@@ -75,7 +72,7 @@ class WidthBackends:
             backend = new_backend(runner)
             runner.kv_index_translator.bind_and_verify_backends([backend])
             if not has_graphs(runner):
-                return _Backend(backend, cast(GraphRunner, None))
+                return _Backend(backend, None)
             shape = {"speculative_num_steps": width - 1, "speculative_num_draft_tokens": width}
             return _Backend(backend, capture(runner, backend, None, **shape))
         finally:

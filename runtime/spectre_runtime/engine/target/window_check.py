@@ -7,20 +7,17 @@ then differ at exactly the positions that saw it, also when the pass is a graph'
 
 from collections.abc import Callable
 from functools import partial
-from typing import cast
 
 import torch
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.managers.tp_worker import TpModelWorker
+from sglang.srt.model_executor.model_runner import ModelRunner
 
 from spectre_runtime.engine.cpu.attention import by_head
 from spectre_runtime.engine.passes import batches
 from spectre_runtime.engine.passes.device import to_device
-from spectre_runtime.engine.sglang_api.attention import attention_layers
-from spectre_runtime.engine.sglang_api.memory_types import SlidingWindowKvPool
-from spectre_runtime.engine.sglang_api.model_types import RadixAttention
-from spectre_runtime.engine.sglang_api.recurrent import is_recurrent
-from spectre_runtime.engine.sglang_api.runner_types import ModelRunner, TpWorker
+from spectre_runtime.engine.passes.pools import is_recurrent
 from spectre_runtime.engine.target.scratch_sequence import scratch_sequence
-from spectre_runtime.engine.target.startup_check import refuse_backend
 from spectre_runtime.engine.target.verify import VerifyPass
 from spectre_runtime.engine.target.width_backends import WidthBackends
 
@@ -51,7 +48,7 @@ class _MarkedKey:
 
     def _values(self, layer: RadixAttention, start: int, count: int) -> list[torch.Tensor]:
         """Views of the pool, one for each position."""
-        pool = cast(SlidingWindowKvPool, self._runner.token_to_kv_pool)
+        pool = self._runner.token_to_kv_pool
         values, slots = pool.get_kv_buffer(layer.layer_id)[1], self._slots[start : start + count]
         if self._is_by_head:
             values = by_head(values).transpose(0, 1)
@@ -60,19 +57,22 @@ class _MarkedKey:
         return [values[slot] for slot in slots.tolist()]
 
 
-def check_window_reach(worker: TpWorker, backends: WidthBackends, verify: VerifyPass) -> None:
+def width_with_wrong_window(
+    worker: TpModelWorker, backends: WidthBackends, verify: VerifyPass
+) -> int | None:
     """Call before any other pass. It is skipped where no request can outgrow the window."""
     runner, (_, allocator) = worker.model_runner, worker.get_memory_pool()
-    layers = attention_layers(runner.model)
+    layers = [each for each in runner.model.modules() if isinstance(each, RadixAttention)]
+    layers.sort(key=lambda layer: layer.layer_id)
     reaches = [_last_position_to_see_the_first(runner, layer) for layer in layers[:-1]]
     number, last = next(((n, reach) for n, reach in enumerate(reaches) if reach > 0), (0, 0))
     length = last + 1 + backends.widths[-1]
     fits = length + runner.page_size <= allocator.available_size()
     if not (0 < last < runner.model_config.context_len - 1 and fits):
-        return
+        return None
     pair = layers[number : number + 2]
     if is_recurrent(runner.model_config) or not all(_is_readable(runner, each) for each in pair):
-        return
+        return None
     with scratch_sequence(worker, length) as sequence:
         rows = sequence.rows(1)
         key = _MarkedKey(runner, rows[0], pair, backends.ragged)
@@ -90,12 +90,13 @@ def check_window_reach(worker: TpWorker, backends: WidthBackends, verify: Verify
         prefill = partial(batches.extend, runner, rows, [last], [[_FIRST_TOKEN, _FIRST_TOKEN + 1]])
         ordinary = key.seen_by(prefill, last, 2)
         if ordinary[1] and pair[0].use_irope:
-            return  # this backend has no chunks, in plain SGLang either
+            return None  # this backend has no chunks, in plain SGLang either
         widest = backends.widths[-1]
         for width in (1, 2, widest) if backends.ragged else backends.widths:
             inside, outside = verified(last, width), verified(last + 1, width)
             if any(inside[1:] + outside) or (ordinary[0] and not inside[0]):
-                refuse_backend(f"width {width} sees other keys than the model's window holds,")
+                return width
+    return None
 
 
 def _last_position_to_see_the_first(runner: ModelRunner, layer: RadixAttention) -> int:

@@ -4,48 +4,42 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from msgspec.structs import replace
+from sglang.srt.managers.overlap_utils import decide_needs_cpu_seq_lens
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.tp_worker import TpModelWorker
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.runtime_context import get_parallel
+from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
+from sglang.srt.speculative.spec_utils import (
+    prepare_mamba_track_for_verify,
+    record_stream_for_v2_verify,
+)
 
 from spectre_runtime.engine.passes.device import Stopwatch, describe_device
-from spectre_runtime.engine.sglang_api.batch_types import BatchResult, ScheduleBatch
-from spectre_runtime.engine.sglang_api.config import get_parallel
-from spectre_runtime.engine.sglang_api.graphs import has_graphs
+from spectre_runtime.engine.passes.graphs import has_graphs
+from spectre_runtime.engine.passes.pools import is_recurrent
 from spectre_runtime.engine.sglang_api.hook_registry import install_hooks
-from spectre_runtime.engine.sglang_api.recurrent import is_recurrent, prepare_state_tracking
-from spectre_runtime.engine.sglang_api.runner_types import TpWorker
-from spectre_runtime.engine.sglang_api.scheduler_types import Scheduler
-from spectre_runtime.engine.sglang_api.speculative import (
-    BaseSpecWorker,
-    needs_host_seq_lens,
-    record_stream_for_verify,
-    set_target_worker,
-)
-from spectre_runtime.engine.startup.fast_paths import or_fall_back
-from spectre_runtime.engine.startup.fatal import fatal
 from spectre_runtime.engine.target import flashinfer_window, recurrent
 from spectre_runtime.engine.target.algorithm import NextRoundInput
 from spectre_runtime.engine.target.host_seq_lens import HostSeqLens
 from spectre_runtime.engine.target.late_drafts import before_replay
-from spectre_runtime.engine.target.penalties import chain_penalties
+from spectre_runtime.engine.target.penalties import RunningPenalties
 from spectre_runtime.engine.target.recurrent import RecurrentStates
-from spectre_runtime.engine.target.running_penalties import RunningPenalties
 from spectre_runtime.engine.target.sampling import run_lengths, sample_chains
 from spectre_runtime.engine.target.scheduler_bridge import SchedulerBridge
-from spectre_runtime.engine.target.startup_check import check_window_edge, startup_check
-from spectre_runtime.engine.target.unsupported import model_refusal
+from spectre_runtime.engine.target.startup_check import run_startup_checks
 from spectre_runtime.engine.target.verify import LaunchedPass, VerifyPass
 from spectre_runtime.engine.target.width_backends import WidthBackends
-from spectre_runtime.engine.target.window_check import check_window_reach
 from spectre_runtime.spec.assembly import TargetCapabilities
 from spectre_runtime.spec.round import Round
-from spectre_runtime.telemetry.saved_costs.measurements import Costs
 from spectre_runtime.worker_spec import TargetSpec, current_spec
 
 
 class SpeculativeWorker(BaseSpecWorker):
-    def __init__(self, target_worker: TpWorker, **_: Any) -> None:
+    def __init__(self, target_worker: TpModelWorker, **_: Any) -> None:
         super().__init__()
-        set_target_worker(self, target_worker)
+        self._target_worker, self._draft_worker = target_worker, None
         self.model_runner = target_worker.model_runner
         self._device = self.model_runner.device
         self._ranks = get_parallel().tp_group
@@ -76,26 +70,11 @@ class SpeculativeWorker(BaseSpecWorker):
     @torch.no_grad()
     def start(self, scheduler: Scheduler) -> None:
         spec, backends, runner = self._spec, self._backends, self.model_runner
-        if reason := model_refusal(runner.model_config, spec.model):
-            fatal(reason)
-        if scheduler.enable_overlap and needs_host_seq_lens([runner.attn_backend]):
+        if scheduler.enable_overlap and decide_needs_cpu_seq_lens([runner.attn_backend]):
             self._host_seq_lens = HostSeqLens(self._device)
-        costs, fallbacks = spec.costs, list[str]()
-        # Saved costs show that this setup has passed. A GPU's graphs are new at every start, and
-        # timing its passes takes seconds and warms them.
-        if costs is None or self._device != "cpu" or has_graphs(runner):
-            check_window_reach(self.target_worker, backends, self._verify)
-            check_window_edge(self.target_worker, backends, self._verify)
-            with startup_check(self.target_worker, backends, self._verify) as check:
-                check.check_verification()
-                if self._states:
-                    check.check_rollback(self._states)
-                if has_graphs(runner) and spec.fast_paths:
-                    with or_fall_back(fallbacks, "passes are prepared after their drafts arrive"):
-                        check.check_late_drafts(self._from_first_rank)
-                self._prepares_ahead = check.prepares_ahead
-                timings = check.time_passes(self._from_first_rank)
-                costs = replace(costs, verify_ms=timings) if costs else Costs(verify_ms=timings)
+        costs, self._prepares_ahead, fallbacks = run_startup_checks(
+            self.target_worker, backends, self._verify, self._states, spec
+        )
         if self._ranks.rank_in_group == 0:
             capabilities = TargetCapabilities(
                 describe_device(spec.device),
@@ -113,27 +92,21 @@ class SpeculativeWorker(BaseSpecWorker):
         batch: ScheduleBatch,
         on_publish: Callable[[torch.Tensor], None] | None = None,
         **_: Any,
-    ) -> BatchResult:
+    ) -> GenerationBatchResult:
         if self._device != "cpu":
-            record_stream_for_verify(batch, None, torch.cuda.current_stream())
+            record_stream_for_v2_verify(batch, None, torch.cuda.current_stream())
         result = self._round(batch) if batch.forward_mode.is_decode() else self._prefill(batch)
         if on_publish is not None:
             on_publish(result.new_seq_lens)
         return result
 
-    def _prefill(self, batch: ScheduleBatch) -> BatchResult:
+    def _prefill(self, batch: ScheduleBatch) -> GenerationBatchResult:
         if self.bridge:
             self.bridge.before_prefill(batch)
         stopwatch = Stopwatch(self._device)
-        info = batch.sampling_info
         self._penalties.prefilled(batch)
         if self._host_seq_lens:
             self._host_seq_lens.prefilled(batch)
-        if info.has_penalties:  # a retracted request comes back with the tokens it had
-            no_drafts = torch.empty(len(batch.reqs), 0, dtype=torch.int64, device=self._device)
-            info.acc_additive_penalties, info.acc_scaling_penalties = chain_penalties(
-                batch.reqs, no_drafts, info.vocab_size, self._device
-            )
         result = self.target_worker.forward_batch_generation(batch)
         tokens = self._ranks.broadcast(result.next_token_ids, src=0)
         result.new_seq_lens, result.next_draft_input = batch.seq_lens, NextRoundInput(tokens.long())
@@ -141,7 +114,7 @@ class SpeculativeWorker(BaseSpecWorker):
             self.bridge.prefilled(batch, tokens, stopwatch)
         return result
 
-    def _round(self, batch: ScheduleBatch) -> BatchResult:
+    def _round(self, batch: ScheduleBatch) -> GenerationBatchResult:
         planned = self._plan(batch)
         # Rank 0 decides, since ranks could disagree on whether a reply met its deadline.
         width, drafts = self._from_first_rank(
@@ -150,7 +123,7 @@ class SpeculativeWorker(BaseSpecWorker):
         if self._host_seq_lens:
             batch.seq_lens_cpu = self._host_seq_lens.for_batch(batch)
         if self._states:
-            prepare_state_tracking(batch)
+            prepare_mamba_track_for_verify(batch)
         last_tokens = batch.spec_info.bonus_tokens
         if drafts is None:
             launched = self._verify.launch_ahead(

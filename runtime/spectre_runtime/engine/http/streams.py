@@ -10,10 +10,15 @@ from functools import lru_cache, partial
 from typing import Any
 
 from fastapi import Request
+from sglang.srt.function_call.function_call_parser import FunctionCallParser
+from sglang.srt.managers.io_struct import GenerateReqInput
+from sglang.srt.managers.tokenizer_manager import (
+    _INCREMENTAL_STREAMING_META_INFO_KEYS,
+    TokenizerManager,
+)
+from transformers import PreTrainedTokenizerBase
 
-from spectre_runtime.engine.sglang_api.request_types import Tokenizer
-from spectre_runtime.engine.sglang_api.responses import PER_TOKEN_META_KEYS, TOOL_CALL_PARSERS
-from spectre_runtime.engine.sglang_api.server_types import RequestInput, TokenizerManager
+from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 
 Chunk = dict[str, Any]  # SGLang's: `text`, `output_ids` and `meta_info`
 
@@ -25,10 +30,10 @@ ANY_TEXT = re.compile(r".*", re.DOTALL)
 PROSE = re.compile(r"[\w ,.']+")  # no reasoning tag begins or ends inside it
 
 
-def split_stream(
+def _split_stream(
     original: Callable[..., AsyncIterator[Chunk]],
     manager: TokenizerManager,
-    obj: RequestInput,
+    obj: GenerateReqInput,
     request: Request | None = None,
 ) -> AsyncIterator[Chunk]:
     chunks = original(manager, obj, request)
@@ -41,7 +46,7 @@ def split_stream(
 async def _split(
     chunks: AsyncIterator[Chunk],
     manager: TokenizerManager,
-    obj: RequestInput,
+    obj: GenerateReqInput,
     request: Request | None,
 ) -> AsyncIterator[Chunk]:
     skips_special = obj.sampling_params.get("skip_special_tokens") is not False
@@ -57,7 +62,9 @@ async def _split(
 
 
 async def _joinable(manager: TokenizerManager, request: Request | None) -> re.Pattern[str] | None:
-    tool_parser = TOOL_CALL_PARSERS.get(manager.config_value("tool_call_parser"))
+    tool_parser = FunctionCallParser.ToolCallParserEnum.get(
+        manager.config_value("tool_call_parser")
+    )
     if not (tool_parser or manager.config_value("reasoning_parser")):
         return ANY_TEXT
     if request is None or (tool_parser and tool_parser.parses_without_tools()):
@@ -67,7 +74,7 @@ async def _joinable(manager: TokenizerManager, request: Request | None) -> re.Pa
 
 
 @lru_cache(_MAX_CACHED_TOKENS)
-def token_text(tokenizer: Tokenizer, skips_special: bool, token: int) -> str:
+def token_text(tokenizer: PreTrainedTokenizerBase, skips_special: bool, token: int) -> str:
     """Without the bytes of a character that the token holds only in part."""
     return tokenizer.decode([token], skip_special_tokens=skips_special).strip("\ufffd")
 
@@ -128,7 +135,7 @@ class StreamSplitter:
         self, chunk: Chunk, meta: dict[str, Any], tokens: list[int], start: int, end: int
     ) -> Chunk:
         if self._incremental:
-            per_token = [key for key in PER_TOKEN_META_KEYS if meta.get(key)]
+            per_token = [key for key in _INCREMENTAL_STREAMING_META_INFO_KEYS if meta.get(key)]
             meta = meta | {key: meta[key][start:end] for key in per_token}
         return chunk | {"output_ids": tokens[start:end], "meta_info": meta}
 
@@ -144,3 +151,6 @@ def _earlier_meta(meta: dict[str, Any], tokens: int) -> dict[str, Any]:
             meta["reasoning_tokens"], meta["completion_tokens"] - tokens
         )
     return earlier
+
+
+HOOKS: Hooks = {Seam.RESPONSE_STREAM: _split_stream}
