@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.simulation.network import Network
 from benchmarks.simulation.target import PassSeconds, Target
-from spectre_runtime.link.protocol.request import Request
+from spectre_runtime.request import Request
 from spectre_runtime.spec.round import Round
 from spectre_runtime.tuning import Tuning
 
@@ -50,11 +50,11 @@ class OverlappedTarget(Target):
     def round(self) -> None:
         rounds, network, host = self.rounds, self.network, self._host
         planned, express_rounds = rounds.prepare(list(self.running)), self.totals.express_rounds
-        planned.prepared_ahead = planned.waits
+        planned.prepared_ahead = planned.plan.waits
         rounds.ask(planned, lambda: self._settle(host.after_pass))
         rounds.collect(planned)
         self._settle()
-        if planned.waits:
+        if planned.plan.waits:
             is_express = self.totals.express_rounds > express_rounds
             network.clock += host.before_pass + (not is_express) * host.each_request * len(
                 self.running

@@ -6,8 +6,8 @@ from random import Random
 from benchmarks.simulation.language import MADE_UP, VOCABULARY, Language
 from benchmarks.simulation.network import TARGET_DEVICE, TOKENIZER, Network
 from spectre_runtime.estimators.costs import TIMED_PASS_SIZES
-from spectre_runtime.link.protocol.request import Request
-from spectre_runtime.spec.assembly import TargetCapabilities, build_scheduler
+from spectre_runtime.request import Request
+from spectre_runtime.spec.assembly import TargetCapabilities, TargetRounds
 from spectre_runtime.spec.round import Round
 from spectre_runtime.telemetry.saved_costs.measurements import Costs
 from spectre_runtime.tuning import Tuning
@@ -48,7 +48,7 @@ class Target:
         costs = Costs(verify_ms={n: seconds(-(-n // 8), n, 4) * 1e3 for n in TIMED_PASS_SIZES})
         widths = range(1, max_gamma + 1) if ragged else graph_widths(max_gamma, tuning.gamma)
         capabilities = TargetCapabilities(TARGET_DEVICE, VOCABULARY, list(widths), ragged, costs)
-        self.rounds = build_scheduler(spec, capabilities, network, network.now)
+        self.rounds = TargetRounds(spec, capabilities, network, network.now)
         self.rounds.drafters.router.random.seed(seed)
         self.spec, self.capabilities = spec, capabilities
         self.totals = self.rounds.stats.totals
@@ -64,10 +64,9 @@ class Target:
     ) -> Request:
         request = self.rounds.open(prompt, len(prompt), len(prompt) + answer_length, tenant)
         self.running.append(request)
-        self.rounds.announce([request], len(self.running))
+        self.rounds.before_prefill([request], len(self.running))
         self.network.clock += prefill_s
-        self.rounds.drafters.exchange()
-        request.commit([self._language.next_token(prompt)])
+        self.rounds.prefilled([request], [self._language.next_token(prompt)])
         self.rounds.work_ahead()
         self._retire()
         return request
@@ -77,7 +76,10 @@ class Target:
         self.rounds.close(request)
 
     def round(self) -> None:
-        planned = self.rounds.begin(list(self.running), settle=lambda: None)
+        planned = self.rounds.prepare(list(self.running))
+        self.rounds.ask(planned, settle=lambda: None)
+        self.rounds.collect(planned)
+        self.rounds.launched(planned)
         runs, seconds = self._run(planned)
         self.network.clock += seconds
         self.rounds.finish(planned, runs, seconds, 0.0)
@@ -85,7 +87,7 @@ class Target:
 
     def idle(self, seconds: float) -> None:
         for _ in range(round(seconds * 10)):
-            self.rounds.drafters.exchange(idle=True)
+            self.rounds.poll(idle=True)
             self.network.clock += 0.1
 
     def throughput(self, batch: int, context: int, rounds: int) -> float:
@@ -102,13 +104,13 @@ class Target:
         return (_length(requests) - before) / (self.network.clock - started)
 
     def _run(self, planned: Round) -> tuple[list[list[int]], float]:
-        batch = planned.requests
+        batch = planned.rows
         runs = [
             self._verify(r.tokens, drafts) for r, drafts in zip(batch, planned.drafts, strict=True)
         ]
         real = len(batch) + sum(map(len, planned.drafts))
         tokens = real if self._ragged else len(batch) * planned.width
-        return runs, self.seconds(len(batch), tokens, planned.context)
+        return runs, self.seconds(len(batch), tokens, planned.batch.context)
 
     def _verify(self, tokens: list[int], drafts: list[int]) -> list[int]:
         length = len(tokens)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 CONFIDENCE_LEVELS = 10
-HOPEFUL_AGREEMENT = 0.75  # assumed of a drafter until it shows otherwise
+PRIOR_AGREEMENT = 0.75  # assumed of a drafter until it shows otherwise
 
 _FADE_PER_ROUND = 0.99
 _REQUEST_FADE = 0.97
@@ -28,7 +28,7 @@ class RequestAcceptance:
 
 class Acceptance:
     def __init__(self, agreement: float | None = None) -> None:
-        self._prior = HOPEFUL_AGREEMENT if agreement is None else min(max(agreement, 0.0), 1.0)
+        self._prior = PRIOR_AGREEMENT if agreement is None else min(max(agreement, 0.0), 1.0)
         self._hits = [0.0] * CONFIDENCE_LEVELS
         self._trials = [0.0] * CONFIDENCE_LEVELS
         self._skipped = self._skipped_hits = 0.0
@@ -44,11 +44,8 @@ class Acceptance:
             record.misses = record.misses * _REQUEST_FADE + (not hit)
             record.expected_misses = record.expected_misses * _REQUEST_FADE + 1 - self.odds[level]
 
-    def skip(self, tokens: int) -> None:
-        """Another source drafted these. They count as the drafter's surest drafts would have.
-
-        Or it would be judged on hard text alone, and then left idle on any text.
-        """
+    def credit_skipped(self, tokens: int) -> None:
+        """Credit tokens that other sources drafted, or `agreement` would sample only hard ones."""
         self._skipped += tokens
         self._skipped_hits += tokens * self.odds[-1]
 
@@ -59,13 +56,13 @@ class Acceptance:
         self._trials = [trials * _FADE_PER_ROUND for trials in self._trials]
         hits, trials = sum(self._hits) + self._skipped_hits, sum(self._trials) + self._skipped
         self.agreement = (hits + self._prior) / (trials + 1)
-        trust = min(1.0, self.agreement / HOPEFUL_AGREEMENT)
+        trust = min(1.0, self.agreement / PRIOR_AGREEMENT)
         self.odds = [
             (self._hits[level] + 3 * trust * ((level + 0.7) / CONFIDENCE_LEVELS) ** 0.35)
             / (self._trials[level] + 3)
             for level in range(CONFIDENCE_LEVELS)
         ]
-        self.doubt = self._doubt()
+        self.low_confidence_ratio = self._low_confidence_ratio()
 
     def agreement_of(self, record: RequestAcceptance) -> float:
         hits = record.trials - record.misses + _REQUEST_PRIOR_TRIALS * self.agreement
@@ -73,16 +70,16 @@ class Acceptance:
 
     def gains(self, record: RequestAcceptance, confidence: Sequence[int]) -> list[float]:
         """For each draft, the chance that it is committed: it and all before it are right."""
-        luck = (record.misses + _REQUEST_PRIOR_MISSES) / (
+        miss_ratio = (record.misses + _REQUEST_PRIOR_MISSES) / (
             record.expected_misses + _REQUEST_PRIOR_MISSES
         )
         gains, reach = [], 1.0
         for level in confidence:
-            reach *= max(0.0, 1 - (1 - self.odds[level]) * luck)
+            reach *= max(0.0, 1 - (1 - self.odds[level]) * miss_ratio)
             gains.append(reach)
         return gains
 
-    def _doubt(self) -> float:
+    def _low_confidence_ratio(self) -> float:
         """Agreement where the drafter errs, over agreement overall. 1: confidence tells nothing."""
         weights = [trials + 0.1 for trials in self._trials]
         misses = [weight * (1 - odds) for weight, odds in zip(weights, self.odds, strict=True)]

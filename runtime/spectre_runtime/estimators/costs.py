@@ -66,7 +66,7 @@ class VerifyCosts:
     """A round's cost: the start-up curve over tokens, plus what live rounds add to it.
 
     Each batch size and context length learns its own surplus. Where none is known the estimate is
-    hopeful: nothing for a plain round, and no more for wider rounds than for the widest seen. So
+    optimistic: nothing for a plain round, and no more for wider rounds than for the widest seen. So
     the planner tries a size exactly when it might be the best, which is all the exploring it does.
     """
 

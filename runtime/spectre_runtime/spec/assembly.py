@@ -1,4 +1,4 @@
-"""Puts a round scheduler together, for the engine and for simulations alike."""
+"""Puts a target's rounds together, for the engine and for simulations alike."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,11 +8,14 @@ from spectre_runtime.link.protocol.breaker import Breaker
 from spectre_runtime.link.protocol.latency import DraftLatency
 from spectre_runtime.link.protocol.messages import Device, TargetIdentity
 from spectre_runtime.link.protocol.target_end import TargetEnd
-from spectre_runtime.spec.planner.policy import RoundPolicy
+from spectre_runtime.spec.planner.pass_costs import PassCosts
 from spectre_runtime.spec.scheduler import RoundScheduler
+from spectre_runtime.spec.sources.base import DraftSource
 from spectre_runtime.spec.sources.lookup.source import LookupSource
 from spectre_runtime.spec.sources.remote.membership import Connections, Directory, Membership
+from spectre_runtime.spec.sources.remote.policy import RemotePolicy
 from spectre_runtime.spec.sources.remote.pool import DrafterPool, Link
+from spectre_runtime.spec.sources.remote.source import RemoteSource
 from spectre_runtime.spec.stats import RoundStats
 from spectre_runtime.telemetry.saved_costs.measurements import Costs
 from spectre_runtime.worker_spec import TargetSpec
@@ -32,34 +35,43 @@ class TargetCapabilities:
     identity: TargetIdentity | None = None  # for its drafters' status
 
 
-def build_scheduler(
-    spec: TargetSpec, capabilities: TargetCapabilities, link: Link, wall_clock: Callable[[], float]
-) -> RoundScheduler:
-    stats = RoundStats(wall_clock)
-    ends = []
-    for key, address in enumerate(spec.draft_endpoints):
-        end = _new_end(spec, capabilities, stats, key, capabilities.costs.draft_ms)
-        end.address = end.endpoint = address
-        ends.append(end)
-    drafters = DrafterPool(ends, link, capabilities.device, stats)
-    policy = RoundPolicy(
-        capabilities.widths, capabilities.ragged, capabilities.costs, drafters, stats
-    )
-    stats.graphs, stats.fallbacks = capabilities.graphs, list(capabilities.fallbacks)
-    rounds = RoundScheduler(spec.tuning, drafters, policy, stats)
-    rounds.sources.join(LookupSource())
-    return rounds
+def draft_sources(remote: RemotePolicy) -> list[DraftSource]:
+    """A new source is registered here. Of equal estimates the earlier one leads."""
+    return [RemoteSource(remote), LookupSource()]
+
+
+class TargetRounds(RoundScheduler):
+    """A scheduler, beside the parts of its remote source that status and `attach` use."""
+
+    def __init__(
+        self,
+        spec: TargetSpec,
+        capabilities: TargetCapabilities,
+        link: Link,
+        wall_clock: Callable[[], float],
+    ) -> None:
+        stats, saved = RoundStats(wall_clock), capabilities.costs
+        stats.graphs, stats.fallbacks = capabilities.graphs, list(capabilities.fallbacks)
+        new_end = partial(_new_end, spec, capabilities, stats)
+        ends = [new_end(n, at, saved.draft_ms) for n, at in enumerate(spec.draft_endpoints)]
+        costs = PassCosts(saved.verify_ms, capabilities.widths, capabilities.ragged)
+        self.drafters = DrafterPool(ends, link, capabilities.device, stats)
+        self.remote = RemotePolicy(self.drafters, costs, stats, saved.agreement)
+        super().__init__(spec.tuning, draft_sources(self.remote), costs, stats)
+
+
+build_scheduler = TargetRounds
 
 
 def build_membership(
     spec: TargetSpec,
     capabilities: TargetCapabilities,
-    rounds: RoundScheduler,
+    rounds: TargetRounds,
     directory: Directory,
     connections: Connections,
 ) -> Membership:
     new_end = partial(_new_end, spec, capabilities, rounds.stats)
-    membership = Membership(rounds, directory, connections, new_end)
+    membership = Membership(rounds.remote, directory, connections, new_end)
     membership.apply()
     return membership
 
@@ -69,6 +81,7 @@ def _new_end(
     capabilities: TargetCapabilities,
     stats: RoundStats,
     key: int,
+    address: str,
     draft_ms: Mapping[int, float],
 ) -> TargetEnd:
     end = TargetEnd(
@@ -79,5 +92,6 @@ def _new_end(
         DraftLatency({size: ms / 1e3 for size, ms in draft_ms.items()}),
         stats,
     )
+    end.address = end.endpoint = address
     end.target = capabilities.identity
     return end

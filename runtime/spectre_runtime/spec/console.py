@@ -5,20 +5,20 @@ from collections.abc import Callable
 import msgspec
 
 from spectre_runtime.errors import UsageError
+from spectre_runtime.spec.assembly import TargetRounds
 from spectre_runtime.spec.report import snapshot
-from spectre_runtime.spec.scheduler import RoundScheduler
 from spectre_runtime.telemetry.phase import is_starting
 from spectre_runtime.telemetry.snapshot import Target
 from spectre_runtime.worker_spec import TargetSpec
 
 
 def answer(
-    rounds: RoundScheduler, spec: TargetSpec, target: Callable[[], Target], topic: str, body: bytes
+    rounds: TargetRounds, spec: TargetSpec, target: Callable[[], Target], topic: str, body: bytes
 ) -> bytes:
     if topic == "status":
         return msgspec.json.encode(snapshot(rounds, spec, target()))
     if topic == "costs":
-        return msgspec.json.encode(rounds.policy.costs())
+        return msgspec.json.encode(rounds.remote.measured_costs())
     if topic == "set":
         try:
             # The warm-up sets a mode and sets it back, which is no news to the user.
@@ -28,12 +28,12 @@ def answer(
     return msgspec.json.encode(rounds.tuning)
 
 
-def _change(rounds: RoundScheduler, body: bytes, logged: bool) -> None:
+def _change(rounds: TargetRounds, body: bytes, logged: bool) -> None:
     try:
         changes = msgspec.json.decode(body, type=dict[str, str | float | int | bool])
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise UsageError('Send settings as one JSON object, such as {"mode": "off"}.') from None
-    widths, before = rounds.policy.widths, rounds.tuning
+    widths, before = rounds.costs.widths, rounds.tuning
     tuning = before.changed(changes, widths[-1])
     if tuning.gamma not in widths:
         raise UsageError(

@@ -3,9 +3,9 @@
 from collections import Counter
 
 from spectre_runtime.link.protocol.target_end import TargetEnd
-from spectre_runtime.spec.planner.planner import RoundPlan
-from spectre_runtime.spec.planner.policy import NO_DRAFTER, WITHOUT_DRAFTER
-from spectre_runtime.spec.scheduler import RoundScheduler
+from spectre_runtime.spec.assembly import TargetRounds
+from spectre_runtime.spec.planner.plan import Estimate
+from spectre_runtime.spec.sources.remote.policy import NO_DRAFTER, WITHOUT_DRAFTER
 from spectre_runtime.spec.sources.remote.source import WAITED_TOO_LONG
 from spectre_runtime.telemetry.snapshot import Drafter, NativeLoad, Snapshot, Speculation, Target
 from spectre_runtime.worker_spec import TargetSpec
@@ -14,7 +14,7 @@ _LONG_WAITS = 0.35  # of a round
 _POOR_AGREEMENT = 0.5
 
 
-def snapshot(rounds: RoundScheduler, spec: TargetSpec, target: Target) -> Snapshot:
+def snapshot(rounds: TargetRounds, spec: TargetSpec, target: Target) -> Snapshot:
     stats, pool = rounds.stats, rounds.drafters
     ends, empty_pools = pool.ends, pool.empty_pools
     is_whole = not any(end.is_out for end in ends) and all(empty_pools.values())
@@ -35,9 +35,9 @@ def snapshot(rounds: RoundScheduler, spec: TargetSpec, target: Target) -> Snapsh
     )
 
 
-def _speculation(rounds: RoundScheduler) -> Speculation:
+def _speculation(rounds: TargetRounds) -> Speculation:
     stats, tuning, plan = rounds.stats, rounds.tuning, _current_plan(rounds)
-    widths = list(rounds.policy.widths)
+    widths = list(rounds.costs.widths)
     gamma = plan.width if tuning.mode == "auto" and plan and plan.width > 1 else tuning.gamma
     last = stats.recent[-1] if stats.recent else None
     is_lookup_alone = bool(plan and last and plan.kind == "plain" and last.kind != "plain")
@@ -73,17 +73,18 @@ def _speculation(rounds: RoundScheduler) -> Speculation:
     )
 
 
-def _current_plan(rounds: RoundScheduler) -> RoundPlan | None:
+def _current_plan(rounds: TargetRounds) -> Estimate | None:
     """The last round's, unless the mode has changed or a drafter has come since."""
-    plan = rounds.plan
-    if plan is None or rounds.planned_mode != rounds.tuning.mode:
+    latest = rounds.latest
+    if latest is None or latest.plan.tuning.mode != rounds.tuning.mode:
         return None
+    plan = latest.plan.estimate
     had_none = plan.reason in (NO_DRAFTER, WITHOUT_DRAFTER)
     is_back = had_none and any(end.usable for end in rounds.drafters.ends)
     return None if is_back else plan
 
 
-def _limit(rounds: RoundScheduler) -> str | None:
+def _limit(rounds: TargetRounds) -> str | None:
     stats, plan, ends = rounds.stats, _current_plan(rounds), rounds.drafters.ends
     out = [end.name for end in ends if end.is_out]
     if out and rounds.tuning.mode != "off":
@@ -96,7 +97,7 @@ def _limit(rounds: RoundScheduler) -> str | None:
         return plan.reason
     if stats.waits.get(0.0) > _LONG_WAITS * stats.seconds.get(0.0):
         return "drafter is the bottleneck"
-    if rounds.policy.acceptance.agreement < _POOR_AGREEMENT:
+    if rounds.remote.acceptance.agreement < _POOR_AGREEMENT:
         return "drafter often disagrees"
     return "verification is the bottleneck"
 

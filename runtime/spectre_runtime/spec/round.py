@@ -1,33 +1,25 @@
-"""One round's state, from its plan to its drafts."""
+"""One round: its plan, and what has come of it so far."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from spectre_runtime.link.protocol.request import Request
-from spectre_runtime.spec.planner.planner import RoundPlan
-from spectre_runtime.tuning import RoundKind, Tuning
-
-
-class DraftOrigin(NamedTuple):
-    source: str
-    start: int  # the drafts before this one are the model's
+from spectre_runtime.request import Request
+from spectre_runtime.spec.planner.plan import Batch, RoundPlan
+from spectre_runtime.tuning import RoundKind
 
 
 @dataclass
 class Round:
-    kind: RoundKind
+    plan: RoundPlan
+    batch: Batch
+    rows: Sequence[Request | None]  # of the pass; None for a request that cannot speculate
+    kind: RoundKind  # the plan's, until the lead has been asked
     width: int
-    requests: Sequence[Request | None]  # None for one that cannot speculate
     drafts: list[list[int]]
-    context: int  # the requests' mean length
-    wait: float = 0.0  # seconds spent waiting for drafts
-    waits: bool = False  # for the last round's tokens, and perhaps for drafts
+    # The source of each draft, by row. A row that is missing is all the lead's.
+    origins: dict[int, list[str]] = field(default_factory=dict)
+    wait: float = 0.0  # seconds for which the lead's drafting held the pass up
+    asked_lead: bool = False
     # Its pass is prepared before the drafts arrive, so it keeps the width that was planned.
     prepared_ahead: bool = False
-    tuning: Tuning = field(default_factory=Tuning)
-    plan: RoundPlan = field(default_factory=lambda: RoundPlan("plain", 1, "no round yet"))
-    speculating: Sequence[Request] = ()  # `requests` without the Nones
-    is_flexible: bool = False  # the drafts at hand decide whom to ask, once the last pass has ended
-    asked_model: bool = False
-    origins: dict[int, DraftOrigin] = field(default_factory=dict)  # by row, unless all the model's
+    is_disturbed: bool = False  # drafting ran beside its pass on the same device

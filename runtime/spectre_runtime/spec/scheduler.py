@@ -1,16 +1,18 @@
 """Runs one round, from its plan to its committed tokens."""
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import count
 
-from spectre_runtime.link.protocol.request import Request
-from spectre_runtime.spec.planner.planner import RoundPlan
-from spectre_runtime.spec.planner.policy import RoundPolicy
+from spectre_runtime.request import Request
+from spectre_runtime.spec.planner.drafts import DraftChooser
+from spectre_runtime.spec.planner.pass_costs import PassCosts
+from spectre_runtime.spec.planner.plan import Batch, Selection
+from spectre_runtime.spec.planner.planner import Planner
 from spectre_runtime.spec.round import Round
-from spectre_runtime.spec.sources.pool import SourcePool
-from spectre_runtime.spec.sources.remote.pool import DrafterPool
-from spectre_runtime.spec.sources.remote.source import ModelSource
+from spectre_runtime.spec.sources.base import DraftSource
 from spectre_runtime.spec.stats import RoundStats
-from spectre_runtime.tuning import Mode, Tuning
+from spectre_runtime.telemetry.snapshot import SourceTotals
+from spectre_runtime.tuning import Tuning
 
 
 class RoundScheduler:
@@ -21,121 +23,107 @@ class RoundScheduler:
     """
 
     def __init__(
-        self, tuning: Tuning, drafters: DrafterPool, policy: RoundPolicy, stats: RoundStats
+        self, tuning: Tuning, sources: Sequence[DraftSource], costs: PassCosts, stats: RoundStats
     ) -> None:
         self.tuning = tuning  # another thread may swap it; each round reads it once
-        self.drafters = drafters
-        self.policy = policy
+        self.sources = {source.name: source for source in sources}
+        self.costs = costs
         self.stats = stats
-        self.plan: RoundPlan | None = None
-        self._model = ModelSource(drafters, policy, stats)
-        self.sources = SourcePool(self._model, policy)
-        self._requests_opened = 0
-        self._latest = Round("plain", 1, [], [], 0, tuning=tuning)
-        self._has_asked = False  # for the latest round
+        self.latest: Round | None = None
+        stats.totals.sources = {name: SourceTotals() for name in self.sources}
+        self._chooser = DraftChooser(self.sources, costs)
+        self._planner = Planner(self.sources, costs, self._chooser)
+        self._request_ids = count(1)
+        self._asked: Round | None = None
         self._running: Round | None = None  # launched, and not yet finished
-        self._device_waits = False
-        self._deferred: list[Callable[[], None]] = []  # until the device is busy again
-
-    @property
-    def planned_mode(self) -> Mode:
-        """The mode under which `plan` was made."""
-        return self._latest.tuning.mode
+        self._held_up: Round | None = None  # the device idles until this round has been asked for
+        self._deferred: list[Callable[[], None] | None] = []  # until the device is busy again
 
     def open(
         self, tokens: list[int], prompt_len: int, max_len: int, tenant: Hashable = None
     ) -> Request:
-        self._requests_opened += 1
-        request = Request(self._requests_opened, tokens, prompt_len, max_len, tenant)
-        for source in self.sources.by_id.values():
+        request = Request(next(self._request_ids), tokens, prompt_len, max_len, tenant)
+        for source in self.sources.values():
             source.open(request)
         return request
 
     def close(self, request: Request) -> None:
-        for source in self.sources.by_id.values():
+        for source in self.sources.values():
             source.release(request)
 
     def flush(self) -> None:
-        for source in self.sources.by_id.values():
+        for source in self.sources.values():
             source.flush()
 
-    def announce(self, requests: Sequence[Request], batch: int) -> None:
-        """These requests are about to be prefilled, and will join a batch of `batch`."""
-        tuning = self.tuning
-        self.drafters.exchange()
-        plan = self.policy.plan(tuning, requests, batch, _mean_length(requests), speculating=batch)
-        if plan.kind != "plain":
-            self._model.send_prompts(requests, tuning, plan)
+    def poll(self, idle: bool = False) -> None:
+        for source in self.sources.values():
+            source.poll(idle)
+
+    def listen(self, until: Callable[[], bool]) -> None:
+        for source in self.sources.values():
+            source.listen(until)
+
+    def before_prefill(self, requests: Sequence[Request], batch_size: int) -> None:
+        self.poll()
+        batch = Batch(self.tuning, requests, batch_size, _mean_length(requests))
+        for source in self.sources.values():
+            source.before_prefill(batch)
+
+    def prefilled(self, rows: Sequence[Request | None], first_tokens: Sequence[int]) -> None:
+        self.poll()
+        for request, token in zip(rows, first_tokens, strict=True):
+            if request is not None:
+                for source in self.sources.values():
+                    source.prefilled(request, token)
+                request.tokens.append(token)
 
     def work_ahead(self) -> None:
         """Call once a pass has been launched."""
         if self.tuning.mode != "off":
-            for source in self.sources.by_id.values():
+            for source in self.sources.values():
                 source.work_ahead()
 
-    def begin(self, batch: Sequence[Request | None], settle: Callable[[], None]) -> Round:
-        """Decide the next round. `settle` waits for the last one and hands it to `finish`."""
-        planned = self.prepare(batch)
-        self.ask(planned, settle)
-        self.collect(planned)
-        self.launched(planned)
-        return planned
-
-    def prepare(self, batch: Sequence[Request | None]) -> Round:
+    def prepare(self, rows: Sequence[Request | None]) -> Round:
         """Plan the next round. The last one may still be on the device."""
         tuning = self.tuning
-        if self.planned_mode != tuning.mode:
+        if self.latest and self.latest.plan.tuning.mode != tuning.mode:
             self.stats.restart_speedup()
-        self.drafters.exchange()
-        self.drafters.rebalance()
-        requests = [request for request in batch if request is not None]
-        context = _mean_length(requests)
-        plan = self.policy.plan(tuning, requests, len(batch), context, len(requests))
-        no_drafts: list[list[int]] = [[] for _ in batch]
-        planned = Round(
-            "plain", 1, batch, no_drafts, context, tuning=tuning, plan=plan, speculating=requests
-        )
-        self._model.prepare(planned)
-        self.sources.prepare(planned)
-        self._latest, self.plan, self._has_asked = planned, planned.plan, False
-        return planned
+        self.poll()
+        requests = [request for request in rows if request is not None]
+        batch = Batch(tuning, requests, len(rows), _mean_length(requests))
+        self.latest = round_ = self._planner.plan(batch, rows)
+        return round_
 
-    def ask(self, planned: Round, settle: Callable[[], None]) -> None:
-        """Ask for the drafts that the round must wait for. A second call does nothing."""
-        if self._has_asked:
+    def ask(self, round_: Round, settle: Callable[[], None]) -> None:
+        """Ask for the drafts that the round must wait for. A second call does nothing.
+
+        `settle` waits for the last round's pass and hands it to `finish`.
+        """
+        if round_ is self._asked:
             return
-        self._has_asked = True
-        self._model.stand_by(planned, self._running, settle)
-        if planned.kind == "plain" and not planned.is_flexible:
-            return
-        self._device_waits = True
-        settle()
-        self._device_waits = False
-        self.sources.ask(planned)
-        if planned.kind in ("serial", "ordinary"):
+        self._asked = round_
+        for source in self.sources.values():
+            source.stand_by(round_, self._running, settle)
+        if round_.plan.selection in (Selection.PLANNED, Selection.ADAPTIVE):
+            self._held_up = round_
+            settle()
+            self._held_up = None
+        if round_.kind != "plain":
+            self._chooser.ask(round_)
+        if round_.kind in ("serial", "ordinary"):
             self._do_deferred()
 
-    def collect(self, planned: Round) -> None:
+    def collect(self, round_: Round) -> None:
         """Wait for the drafts, if this kind of round does, and choose those to verify."""
-        sources = self.sources
-        if planned.kind != "plain" and planned.prepared_ahead and not planned.is_flexible:
-            alternatives = sources.alternatives(planned, self._model.is_express)
-            sources.collect(planned)
-            planned.drafts = self._model.drafts(planned)
-            sources.substitute(planned, alternatives)
-        elif planned.kind != "plain" or planned.is_flexible:
-            sources.collect(planned)
-            sources.choose(planned)
-            if planned.kind == "plain" and any(planned.drafts):
-                planned.kind = "serial"  # drafted after the last commit, though by no drafter
-        if not planned.prepared_ahead:
-            planned.width = self.policy.width_for(1 + max(map(len, planned.drafts), default=0))
-            self._model.draft_ahead(planned)  # on a CPU a launch returns only when its pass ends
+        self._chooser.collect(round_)
+        if not round_.prepared_ahead:
+            round_.width = self.costs.width_for(1 + max(map(len, round_.drafts), default=0))
+            self._chooser.lead(round_).verifying(round_)  # a CPU's launch returns only at its end
 
-    def launched(self, planned: Round) -> None:
-        self._running = planned
-        if planned.prepared_ahead:
-            self._model.draft_ahead(planned)
+    def launched(self, round_: Round) -> None:
+        self._running = round_
+        if round_.prepared_ahead:
+            self._chooser.lead(round_).verifying(round_)
         self._do_deferred()
         self.work_ahead()
 
@@ -148,34 +136,32 @@ class RoundScheduler:
         """
         if done is self._running:
             self._running = None
-            if self._device_waits:
-                self._model.start_express(done, runs)
-        self._deferred += [source.committing(done, runs) for source in self.sources.by_id.values()]
-        for request, run in zip(done.requests, runs, strict=True):
+            if self._held_up:
+                self._chooser.lead(self._held_up).pass_ended(done, runs)
+        self._deferred += [source.committing(done, runs) for source in self.sources.values()]
+        for request, run in zip(done.rows, runs, strict=True):
             if request is not None:
-                request.commit(run)
+                request.tokens += run
         self._deferred.append(lambda: self._record(done, runs, verify, overhead))
-        if not self._device_waits:
+        if not self._held_up:
             self._do_deferred()
 
     def _do_deferred(self) -> None:
         while self._deferred:
-            self._deferred.pop(0)()
+            if work := self._deferred.pop(0):
+                work()
 
     def _record(
         self, done: Round, runs: Sequence[list[int]], verify: float, overhead: float
     ) -> None:
-        drafted, gained = [len(drafts) for drafts in done.drafts], [len(run) for run in runs]
-        self.stats.round_done(done.kind, done.width, drafted, gained, verify, done.wait)
-        self.stats.credit_sources(done.origins, drafted, gained)
-        self.stats.totals.lookup_rounds += done.kind != "plain" and not done.asked_model
-        wait = done.wait
-        if done.is_flexible and not self.policy.is_ragged:  # other rounds hide this overhead
-            self.sources.host_overhead.add(overhead)
+        gained, wait = [len(run) for run in runs], done.wait
+        self.stats.round_done(done, gained, verify)
+        # Other rounds hide this overhead, so it is no part of a pass's cost.
+        if done.plan.selection is Selection.ADAPTIVE and not self.costs.is_ragged:
+            self._planner.host_overhead.add(overhead)
             wait, overhead = wait + overhead, 0.0
-        self.policy.learn(
-            done.kind, done.width, drafted, gained, done.context, verify + overhead, wait, overhead
-        )
+        plain = self.costs.learn(done, verify + overhead, overhead)
+        self.stats.time_round(verify + overhead, wait, plain, sum(gained) / len(gained))
 
 
 def _mean_length(requests: Sequence[Request]) -> int:

@@ -1,7 +1,7 @@
 """Counts and moving averages of what rounds did. Another thread may read it at any time."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from operator import le
 
 from spectre_runtime.estimators.average import Average
@@ -9,26 +9,28 @@ from spectre_runtime.link.protocol.breaker import BreakerState
 from spectre_runtime.link.protocol.messages import Work
 from spectre_runtime.link.protocol.target_end import LinkFault
 from spectre_runtime.spec.planner.formulas import critical_rollback_ratio
-from spectre_runtime.spec.round import DraftOrigin
+from spectre_runtime.spec.round import Round
+from spectre_runtime.telemetry import snapshot
 from spectre_runtime.telemetry.snapshot import (
     RECENT_EVENTS,
     RECENT_ROUNDS,
     Event,
-    Round,
-    SourceTotals,
     Totals,
 )
-from spectre_runtime.tuning import GAMMA_LIMIT, RoundKind
+from spectre_runtime.tuning import GAMMA_LIMIT
+
+# Quicker rounds weigh less in the speed-up, so that it always covers a few seconds.
+_FULL_WEIGHT_S = 0.1
 
 
 class RoundStats:
     def __init__(self, wall_clock: Callable[[], float]) -> None:
         self.wall_clock = wall_clock
-        self.totals = Totals(sources={"model": SourceTotals(), "lookup": SourceTotals()})
+        self.totals = Totals()
         self.graphs = False
         self.fallbacks: list[str] = []
         self.round_number = 0
-        self.recent: deque[Round] = deque(maxlen=RECENT_ROUNDS)
+        self.recent: deque[snapshot.Round] = deque(maxlen=RECENT_ROUNDS)
         self.events: deque[Event] = deque(maxlen=RECENT_EVENTS)
         self.measured_at: float | None = None  # the last round with drafts, by the wall clock
         self.t_draft = Average(64)
@@ -74,41 +76,30 @@ class RoundStats:
         totals.rollbacks += work.rollbacks
         totals.branch_hits += work.branch_hits
 
-    def credit_sources(
-        self, origins: Mapping[int, DraftOrigin], drafted: Sequence[int], gained: Sequence[int]
-    ) -> None:
-        sources = self.totals.sources
-        num_drafted, num_accepted = sum(drafted), sum(gained) - len(gained)
-        for row, (name, start) in origins.items():
-            if name not in sources:  # a new dictionary, as another thread may be reading this one
-                self.totals.sources = sources = sources | {name: SourceTotals()}
-            own_drafted, own_accepted = drafted[row] - start, max(0, gained[row] - 1 - start)
-            sources[name].drafted += own_drafted
-            sources[name].accepted += own_accepted
-            num_drafted, num_accepted = num_drafted - own_drafted, num_accepted - own_accepted
-        sources["model"].drafted += num_drafted
-        sources["model"].accepted += num_accepted
+    def time_round(self, seconds: float, wait: float, plain: float, mean_run: float) -> None:
+        """`plain` is what a plain round would have taken."""
+        weight = min(1.0, plain / _FULL_WEIGHT_S)
+        self.seconds.add(seconds + wait, weight)
+        self.waits.add(wait, weight)
+        self.plain_seconds.add(plain * mean_run, weight)
 
-    def round_done(
-        self,
-        kind: RoundKind,
-        width: int,
-        drafted: Sequence[int],
-        gained: Sequence[int],
-        verify: float,
-        wait: float,
-    ) -> None:
+    def round_done(self, done: Round, gained: Sequence[int], verify: float) -> None:
         totals, batch, tokens = self.totals, len(gained), sum(gained)
+        kind, drafted = done.kind, [len(drafts) for drafts in done.drafts]
+        totals.lookup_rounds += kind != "plain" and not done.asked_lead
         totals.mode_switches += bool(self.recent) and self.recent[-1].kind != kind
         totals.rounds[kind] += 1
         totals.request_rounds += batch
         totals.seconds.verify += verify
-        totals.seconds.wait += wait
+        totals.seconds.wait += done.wait
         self.round_number += 1
-        self.recent.append(Round(self.round_number, self.wall_clock(), kind, width, batch, tokens))
+        self.recent.append(
+            snapshot.Round(self.round_number, self.wall_clock(), kind, done.width, batch, tokens)
+        )
         with_drafts = batch - drafted.count(0)
         if not with_drafts:
             return
+        self._credit_sources(done, sum(drafted), gained)
         totals.drafted += sum(drafted)
         totals.accepted += tokens - batch
         totals.drafted_request_rounds += with_drafts
@@ -122,3 +113,14 @@ class RoundStats:
             self.by_position[position - 1].add(accepted / offered, min(offered, 16))
             offered -= drafted.count(position)
             accepted -= gained.count(position + 1)
+
+    def _credit_sources(self, done: Round, drafted: int, gained: Sequence[int]) -> None:
+        sources, accepted = self.totals.sources, sum(gained) - len(gained)
+        for row, origins in done.origins.items():
+            for name in set(origins):
+                sources[name].drafted += origins.count(name)
+                sources[name].accepted += origins[: gained[row] - 1].count(name)
+            drafted, accepted = drafted - len(origins), accepted - (gained[row] - 1)
+        if done.plan.lead:
+            sources[done.plan.lead].drafted += drafted
+            sources[done.plan.lead].accepted += accepted

@@ -14,7 +14,7 @@ from benchmarks.simulation.target import Target
 from spectre_runtime.link.protocol.drafter_end import TARGET_EXPIRY_S
 from spectre_runtime.tuning import MODES, Tuning
 
-BOUND_S = 2.0  # as docs/guarantees.md promises
+BOUND_S = 2.0  # as docs/speculation.md promises
 SPECULATING = [mode for mode in MODES if mode != "off"]
 FALSE_SECONDS = [None, 3600.0, 4.0, 0.1, 1e-9, 0.0, -1.0, nan, inf]
 
@@ -184,7 +184,7 @@ def test_a_request_that_cannot_speculate_has_the_same_bound():
 
     def beside_an_undrafted_request(batch):
         planned = prepare([*batch, None])
-        planned.requests = batch
+        planned.rows = batch
         del planned.drafts[-1]
         return planned
 

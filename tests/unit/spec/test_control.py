@@ -87,7 +87,7 @@ def test_a_drafter_that_is_skipped_on_easy_text_is_not_judged_on_hard_text_alone
         for acceptance in (asked_always, skipped):
             acceptance.score(RequestAcceptance(), [9, 3], matched=1)
         asked_always.score(RequestAcceptance(), [9] * 6, matched=6)
-        skipped.skip(6)
+        skipped.credit_skipped(6)
         for acceptance in (asked_always, skipped):
             acceptance.end_round()
     assert skipped.agreement == pytest.approx(asked_always.agreement, abs=0.02)

@@ -1,6 +1,7 @@
 """The pool of sources in the simulation, on recorded answers and made-up costs."""
 
 import json
+from functools import partial
 from math import inf
 
 import pytest
@@ -12,6 +13,8 @@ from benchmarks.simulation.replay import RECORDING, RecordedLanguage, decode_rat
 from spectre_runtime.link.protocol.breaker import Breaker
 from spectre_runtime.link.protocol.latency import DraftLatency
 from spectre_runtime.link.protocol.target_end import TargetEnd
+from spectre_runtime.spec import assembly
+from spectre_runtime.spec.planner.plan import Estimate, Forecast
 from spectre_runtime.spec.sources.base import DraftSource, Proposal
 from spectre_runtime.tuning import Tuning
 
@@ -80,40 +83,69 @@ def test_two_modes_never_look_up(mode):
     assert replayed("cpu", tuning={"mode": mode})[1].sources["lookup"].drafted == 0
 
 
-class Oracle(DraftSource):
-    id, is_instant = "oracle", True
+class Instant(DraftSource):
+    """It is always right, and costs nothing."""
 
-    def is_on(self, planned):
-        return True
+    name = "toy"
+    is_on = True
+
+    def is_instant(self, tuning):
+        return self.is_on
 
     def propose(self, request, most):
+        most *= self.is_on
         return Proposal(plain_answer(request.tokens, most)[:most], [0.99] * most)
 
-    def committing(self, done, runs):
-        return lambda: None
 
-    def release(self, request):
-        pass
+class Leading(Instant):
+    """It must be asked, and states what its rounds would give."""
+
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def is_instant(self, tuning):
+        return False
+
+    def estimate(self, batch):
+        forecast = Forecast("serial", 6, 6 * batch.size, self.seconds, 0.0)
+        return Estimate("serial", 6, "toy", forecast, needs_tokens=True)
 
 
-def test_a_source_of_another_kind_joins_and_leaves():
-    target = cpu_pair(Tuning(), shared=True)
+def pair_with(source, monkeypatch, make=cpu_pair):
+    registered = assembly.draft_sources
+    monkeypatch.setattr(assembly, "draft_sources", lambda *args: [*registered(*args), source])
+    return make(Tuning(lookup=False), shared=True)
+
+
+def test_an_instant_source_spares_the_drafter_while_it_is_on(monkeypatch):
+    source = Instant()
+    target = pair_with(source, monkeypatch)
     request = target.admit(20, 400)
-    target.rounds.sources.join(Oracle())
     for _ in range(10):  # the drafter is asked until its steps have been timed
         target.round()
     steps = target.totals.draft_steps
     for _ in range(10):
         target.round()
-    earned = target.totals.sources["oracle"].accepted
+    earned = target.totals.sources["toy"].accepted
     assert earned >= 80
     assert target.totals.draft_steps == steps
-    target.rounds.sources.leave("oracle")
+    source.is_on = False
     while target.running:
         target.round()
-    assert target.totals.sources["oracle"].accepted == earned
+    assert target.totals.sources["toy"].accepted == earned
     assert target.totals.sources["model"].accepted > 100
     assert request.tokens[-1] == next_token(request.tokens[:-1])
+
+
+@pytest.mark.parametrize("make", [cpu_pair, partial(gpu_pair, TARGETS["32B, TP1"])])
+@pytest.mark.parametrize(("seconds", "lead"), [(0.001, "toy"), (100.0, "model")])
+def test_the_source_with_the_best_estimate_leads(monkeypatch, make, seconds, lead):
+    target = pair_with(Leading(seconds), monkeypatch, make)
+    request = target.admit(20, 200)
+    while target.running:
+        target.round()
+    assert [name for name, each in target.totals.sources.items() if each.accepted] == [lead]
+    assert request.tokens[20:220] == plain_answer(request.tokens[:20], 200)[:200]
 
 
 def test_a_drafter_joins_and_takes_over_from_one_that_leaves():

@@ -38,7 +38,7 @@ def test_they_gain_the_same_tokens_from_the_same_steps(batch):
     assert express.resyncs == express.stale_replies == 0
 
 
-def test_they_stop_at_doubtful_drafts_as_other_rounds_do():
+def test_they_stop_at_unlikely_drafts_as_other_rounds_do():
     totals = rounds_of(Tuning(), True, 1, rounds=300).totals
     assert totals.express_rounds > 350
     assert totals.drafted < 6 * totals.rounds["serial"]
@@ -105,7 +105,7 @@ def test_express_drafts_that_do_not_fit_are_not_verified(drafts):
     assert (target.totals.drafted - drafted, target.totals.missed_replies) == (15, 0)
 
 
-def test_a_burst_that_doubt_cut_short_is_not_continued_during_the_targets_pass():
+def test_a_burst_that_the_floor_cut_short_is_not_continued_during_the_targets_pass():
     end, _ = ready_drafter()
     tell(end, b"a", StandBy(2, [7], [5], 3, 0.9, (0.5,) * 10))
     (express,) = tell(end, b"a", Accepted(2, [1], [99]))

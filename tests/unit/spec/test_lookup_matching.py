@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from spectre_runtime.link.protocol.request import Request
+from spectre_runtime.request import Request
 from spectre_runtime.spec.sources.lookup.history import AnswerHistory
 from spectre_runtime.spec.sources.lookup.index import NgramIndex
 from spectre_runtime.spec.sources.lookup.matcher import Match, Matcher
@@ -79,7 +79,7 @@ def answered(source, number, prompt, answer, tenant=None):
     source.open(request)
     source.work_ahead()
     proposal = source.propose(request, 6)
-    request.commit(answer[4:])
+    request.tokens.extend(answer[4:])
     source.release(request)
     return proposal.tokens
 
@@ -118,7 +118,7 @@ def test_a_long_prompt_is_indexed_a_bounded_part_at_a_time(monkeypatch):
         indexed.clear()
         source.work_ahead()
         assert 0 < sum(indexed) <= INDEXED_BESIDE_A_PASS
-    request.commit([prompt[510]])
+    request.tokens.extend([prompt[510]])
     assert source.propose(request, 4).tokens == prompt[511:515]
 
 

@@ -7,10 +7,10 @@ import pytest
 
 from benchmarks.simulation.hardware import TARGETS, cpu_pair, gpu_pair
 from spectre_runtime.estimators.costs import PrefillCosts
-from spectre_runtime.spec.planner.forecast import Conditions, forecast
 from spectre_runtime.spec.planner.formulas import critical_rollback_ratio, prefers_parallel
-from spectre_runtime.spec.planner.planner import Planner, least_promise
-from spectre_runtime.spec.planner.selection import drafts_to_verify
+from spectre_runtime.spec.planner.selection import best_pass
+from spectre_runtime.spec.sources.remote.auto_mode import AutoMode, draft_floor
+from spectre_runtime.spec.sources.remote.forecast import Conditions, forecast
 from spectre_runtime.tuning import Tuning
 
 
@@ -53,43 +53,48 @@ def test_a_parallel_round_lasts_as_long_as_its_slower_side():
         ({"link": 0.15}, "parallel", "waiting costs more than it gains"),
         ({"agreement": 0.01}, "plain", "drafter rarely agrees"),
         ({"draft_step": lambda _: 1.0}, "plain", "drafter is the bottleneck"),
-        ({"shared_device": True, "reading": 0.3}, "plain", "drafter is the bottleneck"),
+        (
+            {"shared_device": True, "draft_prefill_s_per_token": 0.3},
+            "plain",
+            "drafter is the bottleneck",
+        ),
         ({"verify": lambda tokens: 0.1 * tokens}, "plain", "batch too large to speculate"),
     ],
 )
 def test_each_plan_gives_its_reason(changes, kind, reason):
-    plan = Planner([1, 2, 4, 8]).plan(conditions(**changes), None)
+    plan = AutoMode([1, 2, 4, 8]).plan(conditions(**changes), None)
     assert (plan.kind, plan.reason) == (kind, reason)
 
 
 def test_one_request_may_draft_deeper_than_its_forecast_and_a_batch_may_not():
     def widths(batch):
         shared = conditions(batch=batch, speculating=batch, agreement=0.6, shared_device=True)
-        plan = Planner(range(1, 9)).plan(shared, None)
-        return plan.width, plan.expected.width
+        plan = AutoMode(range(1, 9)).plan(shared, None)
+        return plan.width, plan.forecast.width
 
     alone, forecast_alone = widths(1)
     together, forecast_together = widths(4)
     assert alone > forecast_alone == forecast_together == together > 1
 
 
-def test_a_draft_must_promise_more_where_it_widens_the_pass():
+def test_a_draft_must_gain_more_where_it_widens_the_pass():
     free, costly = conditions(), conditions(verify=lambda tokens: 0.3 + 0.02 * tokens)
-    assert least_promise(costly, 4, rate=8) == pytest.approx(2 * least_promise(free, 4, rate=8))
+    assert draft_floor(costly, 4, rate=8) == pytest.approx(2 * draft_floor(free, 4, rate=8))
 
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_auto_compresses_a_long_prompt_when_the_drafter_takes_the_targets_time(shared):
     target = cpu_pair(Tuning(mode="serial"), shared=shared)
-    request = target.admit(4000, 10)
+    target.admit(4000, 10)
     target.round()
+    (request,) = target.rounds.drafters.ends[0].requests.values()
     assert len(request.compressed_span) == (3600 if shared else 0)
 
 
 def test_a_ragged_pass_takes_the_surest_drafts_that_fit_its_stair():
     stairs = conditions(batch=3, verify=lambda n: 1 if n <= 6 else 2, pass_sizes=[1, 6, 12])
     gains = [[0.99, 0.98, 0.5], [0.3, 0.1], [0.9, 0.2]]
-    assert drafts_to_verify(stairs, gains, range(1, 9), 0.0) == [2, 0, 1]
+    assert best_pass(stairs, gains, range(1, 9), 0.0).counts == [2, 0, 1]
 
 
 @pytest.mark.parametrize(("batch", "speculates"), [(4, True), (12, False), (100, False)])
@@ -102,12 +107,12 @@ def test_a_small_gain_does_not_pay_for_a_large_ragged_batchs_stragglers(batch, s
         pass_sizes=[batch],
     )
     assert 1.05 < forecast(slight, "serial", 2).rate / batch < 1.1
-    assert (Planner([1, 2]).plan(slight, None).kind != "plain") == speculates
+    assert (AutoMode([1, 2]).plan(slight, None).kind != "plain") == speculates
 
 
 def test_a_uniform_pass_is_only_as_wide_as_pays():
     linear = conditions(batch=2, verify=lambda tokens: 10 + tokens)
-    assert drafts_to_verify(linear, [[0.9, 0.1, 0.01], [0.8]], [1, 2, 4], 0.0) == [1, 1]
+    assert best_pass(linear, [[0.9, 0.1, 0.01], [0.8]], [1, 2, 4], 0.0).counts == [1, 1]
 
 
 @pytest.mark.parametrize(("batch", "rounds"), [(1, 300), (4, 90), (12, 36)])
@@ -149,7 +154,7 @@ def test_a_shared_drafter_catches_up_only_if_the_rest_of_the_answer_pays_for_it(
         target.round()
     target.rounds.tuning = Tuning()
     target.round()
-    assert (target.rounds.plan.kind == "serial") == resumes
+    assert (target.rounds.latest.plan.estimate.kind == "serial") == resumes
 
 
 @pytest.mark.parametrize(("compression", "reads"), [("auto", True), ("off", False)])
@@ -172,7 +177,7 @@ def test_a_shared_drafter_is_probed_less_where_there_is_less_to_gain():
             return 0.3 + seconds_a_token * (tokens - 1)
 
         poor = conditions(agreement=0.01, shared_device=True, verify=verify)
-        return Planner([1, 2, 4]).plan(poor, None).probe_every
+        return AutoMode([1, 2, 4]).plan(poor, None).probe_every
 
     assert probe_every(0.15) > 4 * probe_every(0.0) > 0
 
@@ -191,7 +196,9 @@ def test_auto_goes_plain_under_load_and_comes_back_without_flapping():
     plans = []
     for _ in range(200):
         target.round()
-        plans.append((target.rounds.plan.kind, target.rounds.plan.width))
+        plans.append(
+            (target.rounds.latest.plan.estimate.kind, target.rounds.latest.plan.estimate.width)
+        )
     assert sum(before != after for before, after in pairwise(plans)) <= 20
 
 
@@ -252,6 +259,6 @@ def test_express_rounds_can_make_serial_the_best_kind_on_two_devices():
             link=0.003,
             serial_link=serial_link,
         )
-        return Planner([1, 2, 3, 4]).plan(batch, None).kind
+        return AutoMode([1, 2, 3, 4]).plan(batch, None).kind
 
     assert (kind(None), kind(0.001)) == ("ordinary", "serial")

@@ -21,11 +21,11 @@ from spectre_runtime.engine.target.host_timer import HostTimer
 from spectre_runtime.engine.target.media import text_prompt
 from spectre_runtime.engine.target.replicas import replica_device, replica_identity, this_replica
 from spectre_runtime.engine.target.serving_stats import ServingStats
-from spectre_runtime.link.protocol.request import Request
 from spectre_runtime.link.transport.console import serve_console
 from spectre_runtime.link.transport.discovery import Discovery, is_name
 from spectre_runtime.link.transport.sockets import TargetSockets
-from spectre_runtime.spec.assembly import TargetCapabilities, build_membership, build_scheduler
+from spectre_runtime.request import Request
+from spectre_runtime.spec.assembly import TargetCapabilities, TargetRounds, build_membership
 from spectre_runtime.spec.console import answer
 from spectre_runtime.spec.round import Round
 from spectre_runtime.spec.sources.remote.membership import TOPICS as MEMBERSHIP_TOPICS
@@ -60,7 +60,7 @@ class SchedulerBridge:
         link = TargetSockets(addresses, secret, spin_s)
         if scheduler.idle_sleeper is not None:
             link.wake(scheduler.idle_sleeper.poller)
-        self._rounds = rounds = build_scheduler(fixed, capabilities, link, time.time)
+        self._rounds = rounds = TargetRounds(fixed, capabilities, link, time.time)
         discovery = Discovery(spec.draft_endpoints)
         self._membership = membership = build_membership(
             spec, capabilities, rounds, discovery, link
@@ -88,7 +88,7 @@ class SchedulerBridge:
         self._membership.apply()
         opened = [self._open(req) for req in batch.reqs if req not in self._requests]
         if requests := [request for request in opened if request is not None]:
-            self._rounds.announce(requests, len(self._requests))
+            self._rounds.before_prefill(requests, len(self._requests))
         self._record_load()
 
     def prefilled(self, batch: ScheduleBatch, tokens: torch.Tensor, stopwatch: Stopwatch) -> None:
@@ -102,10 +102,7 @@ class SchedulerBridge:
 
         def commit(first_tokens: list[int], seconds: float) -> None:
             totals.seconds.prefill += seconds
-            self._rounds.drafters.exchange()
-            for request, token in zip(requests, first_tokens, strict=True):
-                if request is not None:
-                    request.commit([token])
+            self._rounds.prefilled(requests, first_tokens)
             self._previous_round = None
 
         self._track_pass(stopwatch, tokens, commit)
@@ -128,7 +125,7 @@ class SchedulerBridge:
             self._record_load()
             self._membership.apply()
             planned = self._rounds.prepare([self._requests.get(req) for req in batch.reqs])
-            planned.prepared_ahead = planned.waits and can_prepare_ahead(planned.width)
+            planned.prepared_ahead = planned.plan.waits and can_prepare_ahead(planned.width)
             if planned.prepared_ahead and (asks_first or not self._in_flight):
                 self._rounds.ask(planned, self._await_last_pass)
         if not planned.prepared_ahead:
@@ -183,7 +180,7 @@ class SchedulerBridge:
         self._commit_finished_passes(block=True)
         self._previous_round = None
         self._membership.apply()
-        self._rounds.drafters.exchange(idle=True)
+        self._rounds.poll(idle=True)
         self._record_load()
 
     def _await_last_pass(self) -> None:
@@ -231,7 +228,7 @@ class SchedulerBridge:
         while self._in_flight and (block or self._in_flight[0].stopwatch.is_done()):
             arrived = self._in_flight.popleft()
             if block:  # drafts that come meanwhile are then read by the time the pass ends
-                self._rounds.drafters.listen(until=arrived.stopwatch.is_done)
+                self._rounds.listen(until=arrived.stopwatch.is_done)
             seconds = self._host_timer.wait(arrived.stopwatch.seconds)
             arrived.on_arrival(arrived.tokens.tolist(), seconds)
 

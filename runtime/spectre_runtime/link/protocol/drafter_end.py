@@ -23,7 +23,7 @@ from spectre_runtime.link.protocol.messages import (
 )
 from spectre_runtime.link.protocol.model import DraftModel, Feed
 from spectre_runtime.link.protocol.peer import CATCH_UP, Peer
-from spectre_runtime.link.protocol.stream import Line
+from spectre_runtime.link.protocol.stream import DraftSequence
 
 MAX_TARGETS = 64
 TARGET_EXPIRY_S = 30.0
@@ -35,7 +35,7 @@ _STOPPING = Refusal("it is stopping")
 class Task(NamedTuple):
     peer: Peer
     request_id: int
-    line: Line
+    sequence: DraftSequence
     missing_guesses: int
 
 
@@ -127,7 +127,7 @@ class DrafterEnd:
             return 0
         missing = min(task.missing_guesses for task in tasks)
         steps = min(most_steps, self._model.longest_burst, missing)
-        if steps > 1 and any(task.line.backlog > CATCH_UP for task in tasks):
+        if steps > 1 and any(task.sequence.backlog > CATCH_UP for task in tasks):
             steps = 1  # or the steps would be timed as part of this prefill
         if tasks := [task for task in tasks if self._reserve(task, steps)]:
             self._draft([task for task in tasks if task.request_id in task.peer.streams], steps)
@@ -234,34 +234,38 @@ class DrafterEnd:
         return self._model.kv_cap // (1 + rivals) - peer.tokens
 
     def _fair_tasks(self, may_branch: bool) -> list[Task]:
-        """Each target's most urgent lines, taken from the targets in turn."""
+        """Each target's most urgent sequences, taken from the targets in turn."""
         queues = [
-            [Task(peer, *entry) for entry in peer.next_lines(may_branch)]
+            [Task(peer, *entry) for entry in peer.next_sequences(may_branch)]
             for peer in self.peers.values()
         ]
         in_turn = filter(None, chain.from_iterable(zip_longest(*queues)))
         return list(islice(in_turn, self._model.most_sequences))
 
     def _reserve(self, task: Task, steps: int) -> bool:
-        peer, request, line, _ = task
+        peer, request, sequence, _ = task
         stream = peer.streams.get(request)
         if stream is None:
             return False
-        if self._model.reserve(line.cache, line.cache.length + line.backlog + steps - 1):
+        if self._model.reserve(
+            sequence.cache, sequence.cache.length + sequence.backlog + steps - 1
+        ):
             return True
-        if line is stream.main:
+        if sequence is stream.main:
             peer.refuse(request)
         else:
-            line.goal = 0
+            sequence.goal = 0
         return False
 
     def _draft(self, tasks: list[Task], steps: int) -> None:
         if not tasks:
             return
-        feeds = [Feed(line.cache, line.unfed(line.backlog)) for _, _, line, _ in tasks]
+        feeds = [
+            Feed(sequence.cache, sequence.unfed(sequence.backlog)) for _, _, sequence, _ in tasks
+        ]
         guesses, seconds = self._model.run(feeds, steps)
         for task, new in zip(tasks, guesses, strict=True):
-            task.line.guesses += new
+            task.sequence.guesses += new
         prefilled = sum(len(feed.tokens) for feed in feeds if len(feed.tokens) > CATCH_UP)
         for peer in {task.peer for task in tasks}:
             if prefilled:
@@ -277,14 +281,14 @@ class DrafterEnd:
             return False
         self.peers[sender] = self.peers.pop(sender)  # to the back of the queue
         request, stream = entry
-        line = stream.main
-        tokens = line.unfed(min(peer.prefill_chunk, line.backlog - 1))
-        if not self._model.reserve(line.cache, line.cache.length + len(tokens)):
+        sequence = stream.main
+        tokens = sequence.unfed(min(peer.prefill_chunk, sequence.backlog - 1))
+        if not self._model.reserve(sequence.cache, sequence.cache.length + len(tokens)):
             peer.refuse(request)
             return True
         if tokens:
-            _, seconds = self._model.run([Feed(line.cache, tokens)], 1)
+            _, seconds = self._model.run([Feed(sequence.cache, tokens)], 1)
             peer.timed_prefill(len(tokens), seconds, in_background=True)
-        if line.backlog <= CATCH_UP:
+        if sequence.backlog <= CATCH_UP:
             peer.caught_up(stream)
         return True

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from spectre_runtime.estimators.acceptance import confidence_level
 from spectre_runtime.link.protocol.messages import Accepted, ExpressDrafts, StandBy
 from spectre_runtime.link.protocol.model import DraftModel, PreparedBurst
-from spectre_runtime.link.protocol.peer import Peer, steps_before_doubt
+from spectre_runtime.link.protocol.peer import Peer, steps_above_floor
 from spectre_runtime.link.protocol.stream import Stream
 
 
@@ -32,15 +32,18 @@ class Express:
         """None unless every request stands where the target believes, with its drafts made."""
         order = replace(order, steps=min(order.steps, peer.max_guesses))
         streams = [peer.streams[number] for number in order.requests if number in peer.streams]
-        lines = [stream.main for stream in streams]
+        sequences = [stream.main for stream in streams]
         if (
             len(set(streams)) != len(order.requests)
-            or [len(line.committed) for line in lines] != order.bases
+            or [len(sequence.committed) for sequence in sequences] != order.bases
             or any(stream.branches or stream.main.backlog != 1 for stream in streams)
-            or max(line.cache.length for line in lines) + 2 + order.steps > context
+            or max(sequence.cache.length for sequence in sequences) + 2 + order.steps > context
         ):
             return None
-        caches, unfed = [line.cache for line in lines], [line.unfed(1)[0] for line in lines]
+        caches, unfed = (
+            [sequence.cache for sequence in sequences],
+            [sequence.unfed(1)[0] for sequence in sequences],
+        )
         burst = model.prepare_burst(caches, order.bases, unfed, order.steps)
         return cls(order, streams, burst) if burst else None
 
@@ -64,9 +67,11 @@ class Express:
         ):
             rolled_back, _ = stream.commit([*stream.main.drafts[: gained - 1], last])
             peer.work.rollbacks += rolled_back
-            line = stream.main
-            line.guesses, line.cache.length = new, len(line.committed) + len(new) - 1
-            line.goal = stream.verify = len(new)  # or it would draft on while the target verifies
+            sequence = stream.main
+            sequence.guesses, sequence.cache.length = new, len(sequence.committed) + len(new) - 1
+            sequence.goal = stream.verify = len(
+                new
+            )  # or it would draft on while the target verifies
         for _ in guesses[0]:
             peer.timed_step(len(guesses), self._seconds / len(guesses[0]))
 
@@ -76,5 +81,5 @@ class Express:
         left = order.steps - len(chances[0])
         if not order.floor:
             return left
-        promise = sum(prod(order.odds[confidence_level(p)] for p in row) for row in chances)
-        return 0 if promise < order.floor else min(left, steps_before_doubt(promise, order.floor))
+        gain = sum(prod(order.odds[confidence_level(p)] for p in row) for row in chances)
+        return 0 if gain < order.floor else min(left, steps_above_floor(gain, order.floor))

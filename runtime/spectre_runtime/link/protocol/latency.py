@@ -22,7 +22,7 @@ class DraftLatency:
         self.serial_link, self.repair_link = Average(16), Average(16)
         self.least_link: float | None = None  # of all waits, so with no queue at the drafter
         self.prefill = Average(1024)  # seconds for each token
-        self._hoped_prefill = 0.0  # the same, but one quick prefill is believed at once
+        self._best_prefill = 0.0  # the same, but one quick prefill is believed at once
         self.prefill_costs = PrefillCosts()
         self.branch_hit_rate = Average(64)
         self._jitter = Average(16)
@@ -33,7 +33,7 @@ class DraftLatency:
         if work.prefill_tokens:
             per_token = work.prefill_seconds / work.prefill_tokens
             self.prefill.add(per_token, work.prefill_tokens)
-            self._hoped_prefill = min(per_token, self.prefill.get(0.0))
+            self._best_prefill = min(per_token, self.prefill.get(0.0))
             self.prefill_costs.observe(work.prefill_tokens, work.prefill_seconds)
 
     def waited(self, seconds: float, work: Work, serial: bool = False) -> None:
@@ -64,14 +64,14 @@ class DraftLatency:
         return max(planned / 2, planned - steps * self.costs.step(sequences))
 
     def most_prefill(self, tokens: int, seconds: float) -> int:
-        if tokens * self._hoped_prefill <= seconds:
+        if tokens * self._best_prefill <= seconds:
             return tokens
-        return min(tokens, max(LEAST_PREFILL, int(seconds / self._hoped_prefill)))
+        return min(tokens, max(LEAST_PREFILL, int(seconds / self._best_prefill)))
 
     def most_steps(self, steps: int, sequences: int, prefill_tokens: int, within: float) -> int:
         """As many of `steps` as fit into a wait beside its prefill, and at least one."""
         step = self.costs.step(sequences)
-        spare = _PLANNED_SHARE * within - prefill_tokens * self._hoped_prefill
+        spare = _PLANNED_SHARE * within - prefill_tokens * self._best_prefill
         if not step or steps * step <= spare:
             return steps
         return min(steps, int(max(1, spare / step)))

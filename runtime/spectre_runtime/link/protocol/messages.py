@@ -72,7 +72,7 @@ class Order(Struct, array_like=True, frozen=True):
     wait: bool = False  # the target is waiting for the drafts that it will verify
     ahead: Depth = 0  # tokens to draft past those, the bonus token's guess included
     branches: Annotated[int, Meta(ge=0, le=MAX_BRANCHES)] = 0
-    floor: Amount = 0.0  # end the wait once the batch's last drafts promise fewer tokens than this
+    floor: Amount = 0.0  # end the wait once the gains of the batch's last drafts sum to less
     # The chance of acceptance at each confidence level.
     odds: Odds = (1.0,) * CONFIDENCE_LEVELS
     takes_turns: bool = False  # on one device: prefill only while the target waits

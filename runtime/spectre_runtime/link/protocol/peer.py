@@ -19,23 +19,23 @@ from spectre_runtime.link.protocol.messages import (
     Work,
 )
 from spectre_runtime.link.protocol.model import DraftModel
-from spectre_runtime.link.protocol.stream import Line, Stream
+from spectre_runtime.link.protocol.stream import DraftSequence, Stream
 
-CATCH_UP = 4  # a line this few tokens behind is drafting, not prefilling
+CATCH_UP = 4  # a sequence this few tokens behind is drafting, not prefilling
 _LEAST_BRANCH_CHANCE = 0.01
-_DOUBTFUL_ODDS = 0.6
+_LOW_CONFIDENCE_ODDS = 0.6
 _CHUNKS_IN_A_WAIT = 4
 
 
-def steps_before_doubt(promise: float, floor: float) -> int:
-    """A burst cannot end early, so it goes only as far as doubtful drafts would still pay."""
-    return max(1, ceil((log(floor) - log(max(promise, floor))) / log(_DOUBTFUL_ODDS)))
+def steps_above_floor(gain: float, floor: float) -> int:
+    """A burst cannot end early, so it takes the steps that would pay even at low confidence."""
+    return max(1, ceil((log(floor) - log(max(gain, floor))) / log(_LOW_CONFIDENCE_ODDS)))
 
 
 class Peer:
     def __init__(self, model: DraftModel, vocabulary: int, now: float) -> None:
         self._model = model
-        self.max_guesses = getattr(model, "max_guesses", MAX_CHAIN)  # 0.1.0's models lack it
+        self.max_guesses = model.max_guesses
         self._vocabulary = vocabulary
         self.heard = now
         self.instance = 0  # as its Hello gives it
@@ -119,23 +119,25 @@ class Peer:
         self._recently_refused.append(request)
         self._news = True
 
-    def next_lines(self, may_branch: bool) -> list[tuple[int, Line, int]]:
-        """(request, line, guesses missing) for the most urgent work."""
+    def next_sequences(self, may_branch: bool) -> list[tuple[int, DraftSequence, int]]:
+        """(request, sequence, guesses missing) for the most urgent work."""
         if self.is_waiting:
             unready = self._unready()
-            most = self._steps_before_doubt([stream for _, stream in unready])
+            most = self._steps_above_floor([stream for _, stream in unready])
             return [(n, s.main, min(most, s.verify - len(s.main.guesses))) for n, s in unready]
         streams = [(n, s) for n, s in self.streams.items() if not s.in_background]
         if not self._branched and all(len(s.main.guesses) > s.verify for _, s in streams):
             self._branched = True
             if may_branch:
                 self._branch([stream for _, stream in streams])
-        lines = [(n, s.main) for n, s in streams] + [(n, b) for n, s in streams for b in s.branches]
+        sequences = [(n, s.main) for n, s in streams] + [
+            (n, b) for n, s in streams for b in s.branches
+        ]
         most = self._order.ahead + 1 if self._branched else 1
         return [
-            (number, line, max(1, min(most, line.goal - len(line.guesses))))
-            for number, line in lines
-            if len(line.guesses) < line.goal
+            (number, sequence, max(1, min(most, sequence.goal - len(sequence.guesses))))
+            for number, sequence in sequences
+            if len(sequence.guesses) < sequence.goal
         ]
 
     def background(self) -> tuple[int, Stream] | None:
@@ -168,7 +170,7 @@ class Peer:
             Draft(
                 number,
                 len(stream.main.committed),
-                [line.chain(self._vocabulary) for line in (stream.main, *stream.branches)],
+                [sequence.chain(self._vocabulary) for sequence in (stream.main, *stream.branches)],
             )
             for number, stream in self.streams.items()
             if not stream.in_background
@@ -210,11 +212,11 @@ class Peer:
             if len(stream.main.guesses) < stream.verify and not stream.in_background
         ]
 
-    def _steps_before_doubt(self, unready: list[Stream]) -> int:
+    def _steps_above_floor(self, unready: list[Stream]) -> int:
         floor = self._order.floor
         if not floor or self._model.longest_burst == 1:
             return MAX_CHAIN
-        return steps_before_doubt(sum(stream.reach(self._order.odds) for stream in unready), floor)
+        return steps_above_floor(sum(stream.reach(self._order.odds) for stream in unready), floor)
 
     def _stage(self) -> Stage:
         if self.is_waiting and (unready := [stream for _, stream in self._unready()]):
@@ -231,10 +233,10 @@ class Peer:
         if self._order.takes_turns and self.background():
             return Stage.WORKING
         unfinished = any(
-            len(line.guesses) < line.goal
+            len(sequence.guesses) < sequence.goal
             for stream in self.streams.values()
             if not stream.in_background
-            for line in (stream.main, *stream.branches)
+            for sequence in (stream.main, *stream.branches)
         )
         if not unfinished:
             return Stage.DONE

@@ -1,4 +1,4 @@
-"""A request as the drafter's end sees it: one main line of drafts, and branches off it."""
+"""A request as the drafter's end sees it: one main sequence of drafts, and branches off it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from spectre_runtime.estimators.acceptance import confidence_level
 from spectre_runtime.link.protocol.messages import Chain
 from spectre_runtime.link.protocol.model import Cache, DraftModel, Guess
-from spectre_runtime.link.protocol.request import common_prefix
+from spectre_runtime.request import common_prefix
 
 
 @dataclass(eq=False, slots=True)
-class Line:
+class DraftSequence:
     """A sequence in the model: the committed tokens, then `guesses`."""
 
-    committed: list[int]  # shared by a request's lines
+    committed: list[int]  # shared by a request's sequences
     guesses: list[Guess]
     cache: Cache
     goal: int = 0  # guesses wanted
@@ -45,8 +45,8 @@ class Line:
 class Stream:
     def __init__(self, model: DraftModel, cache: Cache, tokens: list[int]) -> None:
         self._model = model
-        self.main = Line(tokens, [], cache)
-        self.branches: list[Line] = []
+        self.main = DraftSequence(tokens, [], cache)
+        self.branches: list[DraftSequence] = []
         self.verify = 0
         self.in_background = False  # its prompt is too long to keep a target waiting
 
@@ -99,7 +99,7 @@ class Stream:
             guess = main.guesses[position]
             runner_up = Guess(guess.tokens[rank:], guess.probabilities[rank:])
             guesses = [*main.guesses[:position], runner_up]
-            self.branches.append(Line(main.committed, guesses, cache, position + length))
+            self.branches.append(DraftSequence(main.committed, guesses, cache, position + length))
 
     def drop_branches(self) -> None:
         for branch in self.branches:

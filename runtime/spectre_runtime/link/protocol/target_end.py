@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from spectre_runtime.link.protocol import wire
 from spectre_runtime.link.protocol.breaker import Breaker
 from spectre_runtime.link.protocol.latency import DraftLatency
+from spectre_runtime.link.protocol.link_state import LinkEvent, LinkState, next_state
 from spectre_runtime.link.protocol.messages import (
     MAX_CHAIN,
     MAX_REQUESTS,
@@ -33,7 +34,7 @@ from spectre_runtime.link.protocol.messages import (
     Work,
 )
 from spectre_runtime.link.protocol.peer import CATCH_UP
-from spectre_runtime.link.protocol.request import Request
+from spectre_runtime.link.protocol.request import RemoteRequest
 from spectre_runtime.link.protocol.wait_budget import BOUND_S, LONGEST_HOLD_S
 
 HEARTBEAT_S = 0.5
@@ -84,8 +85,7 @@ class TargetEnd:
         self.address = self.endpoint = name  # they differ for a member of a DNS pool
         self.url: str | None = None  # of its API, if it was attached by that
         self.target: TargetIdentity | None = None  # how it introduces itself
-        self.is_new = False  # added while the target runs, and yet to answer
-        self.is_draining = False  # until another drafter answers at its address
+        self.state = LinkState.DOWN
         self.breaker = breaker
         self.latency = latency
         self.drafter: Identity | None = None
@@ -93,9 +93,9 @@ class TargetEnd:
         self.others_requests = 0  # that other targets had there, as of `load`
         self.timed_at = -inf  # when it last reported a step
         self.refusal: str | None = None
-        self.requests: dict[int, Request] = {}
+        self.requests: dict[int, RemoteRequest] = {}
         self.outbox: list[ToDrafter] = []
-        self.turned_away: list[Request] = []  # for the caller to collect
+        self.turned_away: list[RemoteRequest] = []  # for the caller to collect
         self.wants_new_connection = False  # for the caller to act on
         self.overdue_since: float | None = None  # the start of a wait that it has left unanswered
         self.has_stalled = False  # its last overdue reply was more than merely late
@@ -104,7 +104,6 @@ class TargetEnd:
         self._vocabulary = vocabulary
         self._observer = observer
         self._round = 0
-        self._has_parted = False
         self._held = 0  # the most of our requests that the next Welcome may count
         self._exchange: _Exchange | None = None
         self._express: _Express | None = None
@@ -123,16 +122,16 @@ class TargetEnd:
 
     @property
     def usable(self) -> bool:
-        return self.connected and self.breaker.state == "closed" and not self.is_draining
+        return self.state is LinkState.UP and self.breaker.state == "closed"
+
+    @property
+    def is_draining(self) -> bool:
+        return self.state in (LinkState.DRAINING, LinkState.PARTED)
 
     @property
     def is_out(self) -> bool:
         """Not usable, and neither stopping as announced nor still connecting."""
-        return not (self.usable or self.is_draining or self.is_new)
-
-    @property
-    def has_room(self) -> bool:
-        return self.has_room_for(1)
+        return not (self.usable or self.is_draining or self.state is LinkState.JOINING)
 
     def has_room_for(self, requests: int) -> bool:
         return len(self.requests) + len(self._released) + requests <= MAX_REQUESTS
@@ -153,10 +152,10 @@ class TargetEnd:
         if self._exchange and self._exchange.stage < stage and self.overdue_since is None:
             self.overdue_since, self.has_stalled = since, False
 
-    def adopt(self, request: Request) -> None:
+    def adopt(self, request: RemoteRequest) -> None:
         self.requests[request.id] = request
 
-    def release(self, request: Request) -> None:
+    def release(self, request: RemoteRequest) -> None:
         if self.requests.pop(request.id, None) and request.synced_len:
             self._released.append(request.id)
         request.forget_drafter()
@@ -165,18 +164,19 @@ class TargetEnd:
         """Let go of all its requests, and tell it so."""
         for request in list(self.requests.values()):
             self.release(request)
-        self._released, self._exchange, self._has_parted = [], None, True
+        self._released, self._exchange = [], None
+        self._on(LinkEvent.PART)
         self._end_overdue(now)
         self._hello()
 
     @property
     def is_due_to_part(self) -> bool:
         """A draining drafter still answers the last Sync, so the round loses nothing."""
-        return self.is_draining and not self._has_parted and not self.busy
+        return self.state is LinkState.DRAINING and not self.busy
 
     def sync(
         self,
-        wanted: Iterable[tuple[Request, int]],
+        wanted: Iterable[tuple[RemoteRequest, int]],
         order: Order,
         now: float,
         within: float = LONGEST_HOLD_S,
@@ -220,7 +220,7 @@ class TargetEnd:
         self._flush_releases()
         self.outbox.append(Sync(self._round, updates, order))
 
-    def stand_by(self, requests: Sequence[Request], steps: int, order: Order) -> None:
+    def stand_by(self, requests: Sequence[RemoteRequest], steps: int, order: Order) -> None:
         """Announce an express round, for requests that the drafter is up to date with."""
         numbers, bases = (
             [r.id for r in requests],
@@ -281,6 +281,9 @@ class TargetEnd:
         if self.breaker.state == "half_open" and is_there and not self.busy:
             self._probe(now)
 
+    def _on(self, event: LinkEvent) -> None:
+        self.state = next_state(self.state, event)
+
     def _probe(self, now: float) -> None:
         self.sync([], Order(), now)
         assert self._exchange is not None
@@ -295,7 +298,7 @@ class TargetEnd:
         self._next_heartbeat = now + HEARTBEAT_S
         self._unanswered_heartbeats += 1
         if self._unanswered_heartbeats > SILENT_HEARTBEATS:
-            self.is_new = False
+            self._on(LinkEvent.SILENCE)
             if self.drafter is not None and not self.is_draining:
                 self.breaker.trip()
             if now - self._silent_since >= RECONNECT_S:
@@ -305,7 +308,11 @@ class TargetEnd:
     def _hello(self) -> None:
         held = [request.id for request in self.requests.values() if request.synced_len]
         hello = Hello(self._tokenizer, self._vocabulary, self._round, held, self._instance)
-        hello.target, hello.knows_drain, hello.parting = self.target, True, self._has_parted
+        hello.target, hello.knows_drain, hello.parting = (
+            self.target,
+            True,
+            self.state is LinkState.PARTED,
+        )
         self._held = max(self._held, len(held))
         self.outbox.append(hello)
 
@@ -321,8 +328,11 @@ class TargetEnd:
 
     def _welcomed(self, welcome: Welcome) -> None:
         if self.drafter is None or self.drafter.instance != welcome.drafter.instance:
-            if self.is_draining:
-                self._start_afresh()
+            had_drained = self.is_draining
+            self._on(LinkEvent.RESTART)
+            if had_drained:  # the successor may be another model, and may start slowly
+                self.latency = DraftLatency({})
+                self._hello()
             self._observer.event("link", f"{self.name} connected: {welcome.drafter.model}")
             self._resync(list(self.requests))
             self.breaker.allow_probe()
@@ -330,25 +340,20 @@ class TargetEnd:
             self._exchange = None  # lost with it
             self.breaker.allow_probe()
         self.drafter, self.load, self.refusal = welcome.drafter, welcome.load, None
-        self._unanswered_heartbeats, self.is_new = 0, False
+        self._unanswered_heartbeats = 0
+        self._on(LinkEvent.WELCOME)
         self.others_requests = max(0, welcome.load.draft_requests - self._held)
         self._held = len(self.requests)
         if welcome.is_draining and not self.is_draining:
-            self.is_draining = True
+            self._on(LinkEvent.DRAIN)
             self._observer.event("link", f"{self.name} is stopping; its requests move on")
-
-    def _start_afresh(self) -> None:
-        """After a planned stop. The successor may be another model, and may start slowly."""
-        self.is_draining = self._has_parted = False
-        self.latency = DraftLatency({})
-        self._hello()
 
     def _refused(self, reason: str) -> None:
         if reason != self.refusal:
             self._observer.event("link", f"{self.name} refused this target: {reason}")
         self.drafter, self.refusal, self._exchange = None, reason, None
         self.load, self._unanswered_heartbeats = None, 0  # the connection works
-        self.is_new = self.is_draining = self._has_parted = False
+        self._on(LinkEvent.REFUSAL)
 
     def _drafted_express(self, reply: ExpressDrafts, now: float) -> None:
         """The usual reply follows it, so one that does not fit is just dropped."""
@@ -377,7 +382,7 @@ class TargetEnd:
             self.timed_at = now
         self._observer.worked(reply.work)
         if exchange is None or reply.round != self._round:
-            if not self._has_parted:
+            if self.state is not LinkState.PARTED:
                 self._observer.count("stale_replies")
             return
         was_overdue = self.overdue_since is not None
@@ -414,7 +419,7 @@ class TargetEnd:
             self._observer.event("resync", f"{self.name} lost {len(lost)} requests; sending again")
 
 
-def _update(request: Request, verify: int) -> Update:
+def _update(request: RemoteRequest, verify: int) -> Update:
     tokens, hidden = request.tokens, request.compressed_span
     if request.synced_len:
         base, delta = request.synced_len - len(hidden), tokens[request.synced_len :]

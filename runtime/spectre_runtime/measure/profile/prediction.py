@@ -10,10 +10,10 @@ import msgspec
 from spectre_runtime.estimators.acceptance import Acceptance
 from spectre_runtime.estimators.costs import Curve
 from spectre_runtime.link.protocol.compression import hidden_span
-from spectre_runtime.spec.planner.conditions import DrafterCosts, PrefillLoad, build_conditions
-from spectre_runtime.spec.planner.forecast import Conditions, Forecast, forecast
 from spectre_runtime.spec.planner.formulas import expected_accept_length
-from spectre_runtime.spec.planner.planner import SPECULATION_MARGIN, Planner
+from spectre_runtime.spec.planner.plan import SPECULATION_MARGIN, Forecast
+from spectre_runtime.spec.sources.remote.auto_mode import AutoMode
+from spectre_runtime.spec.sources.remote.forecast import Conditions, forecast
 from spectre_runtime.telemetry.saved_costs.measurements import Costs
 from spectre_runtime.telemetry.sweep import SweepPoint
 from spectre_runtime.tuning import RoundKind, Tuning
@@ -100,7 +100,9 @@ def _prediction(
     baseline = forecast(conditions, "plain", 1)
     fixed = [forecast(unchosen, kind, gamma) for gamma in gammas for kind in kinds]
     best = (
-        Planner(engine.widths).plan(conditions, _branch_hit_rate(sweep)).expected if fixed else None
+        AutoMode(engine.widths).plan(conditions, _branch_hit_rate(sweep)).forecast
+        if fixed
+        else None
     )
     prefill_s = plain.prompt_tokens * plain.prefill_ms_per_token / 1000
 
@@ -139,20 +141,18 @@ def _conditions(
     known_step = Curve(engine.costs.draft_ms or {batch: 1.0})
     steps = [point.t_draft_ms for point in fixed if point.t_draft_ms]
     step_scale = statistics.median(steps or [0.0]) / known_step(batch)
-    return build_conditions(
+    prefill_ms = _drafted_prompt(points[0].prompt_tokens) * engine.draft_prefill_ms_per_token
+    return Conditions(
         batch=batch,
         speculating=batch,
         agreement=agreement,
         verify=lambda tokens: calibrated(tokens) * correction(min(tokens, widest)) / 1000,
-        drafter=DrafterCosts(
-            step=lambda sequences: known_step(sequences) * step_scale / 1000,
-            link=engine.link_ms / 1000,
-            prefill=lambda tokens: tokens * engine.draft_prefill_ms_per_token / 1000,
-            shares_device=engine.shared_device,
-        ),
-        load=lambda: PrefillLoad(1, _drafted_prompt(points[0].prompt_tokens), output_tokens),
+        draft_step=lambda sequences: known_step(sequences) * step_scale / 1000,
+        link=engine.link_ms / 1000,
+        shared_device=engine.shared_device,
+        draft_prefill_s_per_token=prefill_ms / 1000 / max(1, output_tokens) * engine.shared_device,
         pass_sizes=calibrated.sizes if engine.ragged else (),
-        doubt=Acceptance(max(agreement, 0.01)).doubt,
+        low_confidence_ratio=Acceptance(max(agreement, 0.01)).low_confidence_ratio,
     )
 
 

@@ -1,141 +1,118 @@
-"""Mode `auto`: the rounds that give the most tokens a second under measured costs."""
+"""Plans each round from the sources' estimates and from the drafts that are at hand."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from math import ceil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import inf
 
-from spectre_runtime.estimators.acceptance import HOPEFUL_AGREEMENT
-from spectre_runtime.estimators.costs import Curve
-from spectre_runtime.spec.planner.forecast import Conditions, Forecast, forecast, single_round
-from spectre_runtime.tuning import RoundKind
+from spectre_runtime.estimators.average import Average
+from spectre_runtime.request import Request
+from spectre_runtime.spec.planner.drafts import DraftChooser
+from spectre_runtime.spec.planner.pass_costs import PassCosts
+from spectre_runtime.spec.planner.plan import (
+    SPECULATION_MARGIN,
+    SWITCH_MARGIN,
+    Batch,
+    Estimate,
+    RoundPlan,
+    Selection,
+)
+from spectre_runtime.spec.planner.selection import best_pass
+from spectre_runtime.spec.round import Round
+from spectre_runtime.spec.sources.base import DraftSource
 
-# A plan gives way only to one that is clearly better, so that noise does not make it flap.
-_SWITCH_MARGIN = 1.02
-# Forecasts err, and plain rounds cannot lose, so speculation must promise more than a tie.
-SPECULATION_MARGIN = 1.03
-# Verifying only the surest drafts lets easy requests finish first. The hard ones then run on in a
-# part-empty batch, which a steady-state forecast leaves out, and which costs more in a larger one.
-_STRAGGLER_MARGIN = Curve({4: 0.0, 12: 0.1, 24: 0.1})  # the last point keeps it flat beyond
-_NEARLY_AS_GOOD = 0.92
-# Branches must be done before the round is, or they delay the repair of a miss.
-_IDLE_SHARE_FOR_BRANCHES = 0.8
-_BRANCHES_PER_REQUEST = 11
-_MOST_BRANCHES = 64
-# Of a round's time, what probing a poor drafter may take.
-PROBE_BUDGET = 0.01
-
-
-@dataclass(frozen=True)
-class RoundPlan:
-    kind: RoundKind
-    width: int
-    reason: str
-    branches: int = 0
-    probe_every: int = 0  # plain rounds between two checks of the drafter's guesses
-    expected: Forecast | None = None  # set by the planner alone
+_SAMPLED_REQUESTS = 8  # that stand for a batch
+_CATCH_UP_MARGIN = 0.005  # for each request, whose longer run the lead must take in afterwards
+_NO_ESTIMATE = Estimate("plain", 1, "no source can lead a round")
 
 
 class Planner:
-    def __init__(self, widths: Sequence[int]) -> None:
-        self._widths = [width for width in widths if width > 1]
-        self._current: tuple[RoundKind, int] = ("plain", 1)
+    def __init__(
+        self, sources: Mapping[str, DraftSource], costs: PassCosts, chooser: DraftChooser
+    ) -> None:
+        self._sources = sources
+        self._costs = costs
+        self._chooser = chooser
+        self._lead: str | None = None
+        self._sampled = 0
+        self._gain = Average(1)
+        self.host_overhead = Average(16)  # seconds for which an adaptive round leaves a GPU idle
 
-    def plan(self, conditions: Conditions, branch_hit_rate: float | None) -> RoundPlan:
-        """`branch_hit_rate` is None when branches are switched off."""
-        expected = self._best(conditions, branch_hit_rate)
-        self._current = (expected.kind, expected.width)
-        if expected.kind == "plain":
-            return self._plain(conditions, expected)
-        if expected.kind == "serial":
-            reason = "models share a device" if conditions.shared_device else "drafts are quick"
-            return RoundPlan(
-                "serial", self._deepest(conditions, expected), reason, expected=expected
-            )
-        reason = (
-            "repairs pay" if expected.kind == "ordinary" else "waiting costs more than it gains"
-        )
-        branches = 0 if branch_hit_rate is None else _spare_branches(conditions, expected)
-        return RoundPlan(expected.kind, expected.width, reason, branches, expected=expected)
+    def plan(self, batch: Batch, rows: Sequence[Request | None]) -> Round:
+        plan = self._lead_plan(batch)
+        round_ = Round(plan, batch, rows, plan.kind, plan.width, [[] for _ in rows])
+        if width := self._adaptive_width(round_):
+            round_.plan = replace(plan, selection=Selection.ADAPTIVE, width=width, waits=True)
+            round_.width = width
+        return round_
 
-    def _best(self, conditions: Conditions, branch_hit_rate: float | None) -> Forecast:
-        def with_branches(kind: RoundKind, width: int) -> Forecast:
-            bare = forecast(conditions, kind, width)
-            if kind == "serial" or not branch_hit_rate:
-                return bare
-            per_request = _spare_branches(conditions, bare) / conditions.speculating
-            return forecast(conditions, kind, width, branch_hit_rate * min(1.0, per_request / 2))
+    def _lead_plan(self, batch: Batch) -> RoundPlan:
+        sources, tuning = self._sources.items(), batch.tuning
+        estimates = [(name, e) for name, source in sources if (e := source.estimate(batch))]
+        lead, best = max(estimates, key=self._merit, default=(None, _NO_ESTIMATE))
+        instant = tuple(name for name, source in sources if source.is_instant(tuning))
+        self._lead = lead
+        if best.kind == "plain" or not best.can_draft:
+            return RoundPlan(tuning, best, lead, instant, waits=best.needs_tokens)
+        waits = best.needs_tokens or self._costs.is_ragged  # a CPU has no overlap to lose
+        selection = Selection.PLANNED if waits else Selection.ON_DEVICE
+        return RoundPlan(tuning, best, lead, instant, selection, best.kind, best.width, waits)
 
-        margin = SPECULATION_MARGIN
-        if conditions.pass_sizes:
-            margin += _STRAGGLER_MARGIN(conditions.batch)
+    def _merit(self, named: tuple[str, Estimate]) -> float:
+        name, estimate = named
+        if estimate.kind == "plain" or not estimate.can_draft:
+            return float(estimate.forecast is not None)  # a weighed reason says more
+        if estimate.forecast is None:
+            return inf
+        return 1 + estimate.forecast.rate * (SWITCH_MARGIN if name == self._lead else 1)
 
-        def merit(option: Forecast) -> float:
-            rate = option.rate * (margin if option.kind == "plain" else 1)
-            return rate * (_SWITCH_MARGIN if (option.kind, option.width) == self._current else 1)
+    def _adaptive_width(self, round_: Round) -> int | None:
+        """None unless the drafts at hand should have a say in the round."""
+        plan, requests = round_.plan, round_.batch.requests
+        asks_lead = plan.kind != "plain"
+        if not (requests and plan.instant) or (asks_lead and plan.estimate.forecast is None):
+            return None
+        if self._costs.is_ragged:
+            return plan.width
+        gain, width = self._sampled_gain(round_)
+        # One sample of a large batch is noisy, and acting on its best ones would lose.
+        self._gain.add(gain, min(1.0, _SAMPLED_REQUESTS / len(requests)))
+        catch_up = _CATCH_UP_MARGIN * len(requests) * (plan.selection is Selection.PLANNED)
+        pays = min(gain, self._gain.get(gain)) > SPECULATION_MARGIN + catch_up
+        return width if pays else None
 
-        kinds: tuple[RoundKind, ...] = (
-            ("serial",) if conditions.shared_device else ("ordinary", "parallel", "serial")
-        )
-        options = [with_branches(kind, width) for kind in kinds for width in self._widths]
-        return max([forecast(conditions, "plain", 1), *options], key=merit)
+    def _sampled_gain(self, round_: Round) -> tuple[float, int]:
+        """An adaptive round's rate over the planned one's, and its best width.
 
-    def _deepest(self, conditions: Conditions, best: Forecast) -> int:
-        """A forecast drafts to the full width every time. Real waits end when drafts turn doubtful.
-
-        So a width that is nearly as good on paper is better: confident chains get to use it. In a
-        batch some chain is always confident, and the forecast holds.
+        The last pass may still be running, so the drafts for that one stand for the next.
         """
-        if conditions.speculating > 1:
-            return best.width
-        return max(
-            width
-            for width in self._widths
-            if forecast(conditions, "serial", width).rate >= _NEARLY_AS_GOOD * best.rate
+        plan, requests = round_.plan, round_.batch.requests
+        sample = self._next_sample(requests)
+        scale = len(requests) / len(sample)
+        whole, widths = self._chooser.cost(round_), self._chooser.widths(round_)
+        # This gives the whole batch's rates, divided by `scale`.
+        cost = replace(
+            whole, batch=round(whole.batch / scale), verify=lambda n: whole.verify(n * scale)
         )
+        held = self._chooser.gains_at_hand(round_, sample)
+        is_planned = plan.selection is Selection.PLANNED
+        # Twice in serial rounds, as the round after an adaptive one is not express either.
+        idle = self.host_overhead.get(0.0) * (1 + (is_planned and plan.kind == "serial"))
+        options = [best_pass(cost, held, widths, idle)]
+        if plan.lead and plan.kind != "plain":
+            lead = self._sources[plan.lead]
+            expected = [lead.expected_gains(round_, request) for request in sample]
+            wait = lead.wait_seconds(round_, requests)
+            better = [max(pair, key=sum) for pair in zip(expected, held, strict=True)]
+            options.append(best_pass(cost, better, widths, wait + idle))
+            as_planned = best_pass(cost, better if is_planned else expected, [plan.width], wait)
+        else:
+            as_planned = best_pass(cost, held, [1], 0.0)
+        best = max(options, key=lambda option: option.rate)
+        width = self._costs.width_for(max(1 + max(best.counts), plan.width))
+        return best.rate / as_planned.rate, width
 
-    def _plain(self, conditions: Conditions, expected: Forecast) -> RoundPlan:
-        hopeful = replace(conditions, agreement=max(conditions.agreement, HOPEFUL_AGREEMENT))
-        instant = replace(
-            hopeful, draft_step=lambda _: 0.0, link=0.0, reading=0.0, serial_link=None
-        )
-        at_best = self._best(instant, None)
-        if at_best.kind == "plain":
-            return RoundPlan("plain", 1, "batch too large to speculate", expected=expected)
-        # A drafter's timings, like its agreement, are only renewed by asking it for something.
-        every = _probe_every(conditions, expected, at_best)
-        is_slow = self._best(hopeful, None).kind == "plain"
-        reason = "drafter is the bottleneck" if is_slow else "drafter rarely agrees"
-        return RoundPlan("plain", 1, reason, probe_every=every, expected=expected)
-
-
-def _probe_every(conditions: Conditions, plain: Forecast, at_best: Forecast) -> int:
-    budget = PROBE_BUDGET * plain.verify
-    if not conditions.shared_device:
-        return max(2, ceil(conditions.draft_step(1) / 4 / budget))
-    # Here the target waits for a probe, so it spends less the less there is to gain.
-    gain = min(1.0, at_best.rate / plain.rate - 1)
-    return max(2, ceil(conditions.draft_step(1) / (budget * gain)))
-
-
-def _spare_branches(conditions: Conditions, expected: Forecast) -> int:
-    longest_step = (_IDLE_SHARE_FOR_BRANCHES * expected.verify - conditions.link) / expected.width
-    branches = min(_MOST_BRANCHES, _BRANCHES_PER_REQUEST * conditions.speculating)
-    while branches and conditions.draft_step(conditions.speculating + branches) > longest_step:
-        branches = branches * 3 // 4
-    return branches
-
-
-def least_promise(conditions: Conditions, width: int, rate: float) -> float:
-    """The tokens that a wait's last drafts must promise for one more step to be worth its time."""
-    batch = conditions.batch
-    widening = max(0.0, conditions.verify(batch * width) - conditions.verify(batch))
-    seconds = conditions.draft_step(conditions.speculating) + widening / (batch * (width - 1))
-    return rate * seconds / max(conditions.agreement, 0.1)
-
-
-def repair_pays(conditions: Conditions, width: int, rolled_back: int) -> bool:
-    """Whether this round does better by waiting for its rolled-back requests."""
-    repair = conditions.link + (width - 1) * conditions.draft_step(rolled_back)
-    waiting = single_round(conditions, "ordinary", width, conditions.speculating, repair)
-    going = single_round(conditions, "parallel", width, conditions.speculating - rolled_back, 0.0)
-    return waiting.rate > going.rate
+    def _next_sample(self, requests: Sequence[Request]) -> Sequence[Request]:
+        if len(requests) <= _SAMPLED_REQUESTS:
+            return requests
+        self._sampled += _SAMPLED_REQUESTS
+        return [requests[(self._sampled + n) % len(requests)] for n in range(_SAMPLED_REQUESTS)]

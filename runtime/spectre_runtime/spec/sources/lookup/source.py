@@ -4,13 +4,14 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from spectre_runtime.link.protocol.request import Request, common_prefix
+from spectre_runtime.request import Request, common_prefix
 from spectre_runtime.spec.round import Round
 from spectre_runtime.spec.sources.base import NO_PROPOSAL, DraftSource, Proposal
 from spectre_runtime.spec.sources.lookup.history import AnswerHistory
 from spectre_runtime.spec.sources.lookup.index import NgramIndex
 from spectre_runtime.spec.sources.lookup.matcher import Match, Matcher
 from spectre_runtime.spec.sources.lookup.odds import MatchOdds, RequestOdds
+from spectre_runtime.tuning import Tuning
 
 INDEXED_BESIDE_A_PASS = 4096  # tokens of prompts, which take about half a millisecond
 _LEAST_GAIN = 0.02  # a less likely draft earns its place in no pass
@@ -25,8 +26,7 @@ class _RequestState:
 
 
 class LookupSource(DraftSource):
-    id = "lookup"
-    is_instant = True
+    name = "lookup"
 
     def __init__(self, index: NgramIndex | None = None) -> None:
         self._index = index or NgramIndex()
@@ -36,8 +36,8 @@ class LookupSource(DraftSource):
         self._unindexed: deque[Request] = deque()  # running requests whose prompts are not done
         self._proposed: dict[Request, tuple[Match, Proposal]] = {}  # since the last commit
 
-    def is_on(self, planned: Round) -> bool:
-        return planned.tuning.uses_lookup
+    def is_instant(self, tuning: Tuning) -> bool:
+        return tuning.uses_lookup
 
     def open(self, request: Request) -> None:
         history = None if request.tenant is None else self._history
@@ -72,7 +72,7 @@ class LookupSource(DraftSource):
 
         def learn() -> None:
             """A run shows whether a proposal was right, even one that was not verified."""
-            for request, run in zip(done.requests, runs, strict=True) if proposed else ():
+            for request, run in zip(done.rows, runs, strict=True) if proposed else ():
                 if request in proposed and request in self._states:
                     match, (tokens, _) = proposed[request]
                     hits = common_prefix(tokens, run)

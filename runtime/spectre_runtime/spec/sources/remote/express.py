@@ -1,28 +1,29 @@
 """The target's part in express rounds: serial rounds whose bookkeeping keeps no device waiting."""
 
 from collections.abc import Sequence
+from operator import lt
 
 from spectre_runtime.link.protocol.messages import Order
-from spectre_runtime.link.protocol.request import Request
+from spectre_runtime.link.protocol.request import RemoteRequest
 from spectre_runtime.link.protocol.target_end import TargetEnd
 from spectre_runtime.spec.sources.remote.pool import DrafterPool
 
 
 class ExpressRound:
     def __init__(
-        self, drafters: DrafterPool, end: TargetEnd, places: list[int], rooms: list[int]
+        self, drafters: DrafterPool, end: TargetEnd, places: list[int], max_drafts: list[int]
     ) -> None:
         self._drafters = drafters
         self._end = end
         self._places = places  # of the next batch's requests, in the pass that is running
-        self._rooms = rooms
+        self._max_drafts = max_drafts
 
     @classmethod
     def announce(
         cls,
         drafters: DrafterPool,
-        running: Sequence[Request | None],
-        batch: Sequence[Request | None],
+        running: Sequence[RemoteRequest | None],
+        batch: Sequence[RemoteRequest | None],
         steps: int,
         order: Order,
     ) -> "ExpressRound | None":
@@ -39,7 +40,7 @@ class ExpressRound:
     def start(self, runs: Sequence[list[int]]) -> None:
         """Call as soon as the running pass's tokens are known."""
         gained = [len(runs[place]) for place in self._places]
-        if any(map(int.__lt__, gained, self._rooms)):  # else every answer is complete
+        if any(map(lt, gained, self._max_drafts)):  # else every answer is complete
             last_tokens = [runs[place][-1] for place in self._places]
             self._end.accepted(gained, last_tokens, self._drafters.link.now())
             self._drafters.flush()

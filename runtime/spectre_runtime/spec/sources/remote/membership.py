@@ -6,8 +6,9 @@ from typing import Protocol
 import msgspec
 
 from spectre_runtime.estimators.acceptance import Acceptance
+from spectre_runtime.link.protocol.link_state import LinkState
 from spectre_runtime.link.protocol.target_end import TargetEnd
-from spectre_runtime.spec.scheduler import RoundScheduler
+from spectre_runtime.spec.sources.remote.policy import RemotePolicy
 from spectre_runtime.telemetry.attachment import PairMeasurement
 
 MAX_LINKS = 64  # drafters of one target
@@ -42,14 +43,14 @@ class Change(msgspec.Struct, frozen=True):
 class Membership:
     def __init__(
         self,
-        rounds: RoundScheduler,
+        policy: RemotePolicy,
         directory: Directory,
         connections: Connections,
-        new_end: Callable[[int, Mapping[int, float]], TargetEnd],
+        new_end: Callable[[int, str, Mapping[int, float]], TargetEnd],
     ) -> None:
-        """`new_end` takes a drafter's id, and the milliseconds of its steps as far as known."""
-        self._rounds = rounds
-        self._pool = rounds.drafters
+        """`new_end` takes a drafter's id and address, and its steps' milliseconds if known."""
+        self._policy = policy
+        self._pool = policy.drafters
         self._directory = directory
         self._connections = connections
         self._new_end = new_end
@@ -74,7 +75,7 @@ class Membership:
             self._reconcile(current)
 
     def _reconcile(self, current: Mapping[str, Addresses]) -> None:
-        pool, stats = self._pool, self._rounds.stats
+        pool, stats = self._pool, self._policy.stats
         wanted = _endpoints_by_address(current)
         drained = pool.empty_pools | {end.endpoint: end.is_draining for end in pool.ends}
         for key, end in pool.by_id.items():
@@ -99,18 +100,18 @@ class Membership:
         change = self._attached.get(endpoint, Change(endpoint))
         measured = change.measured if address in change.addresses else None
         key = self._pool.next_id
-        end = self._new_end(key, measured.draft_ms if measured else {})
-        end.address, end.endpoint, end.is_new = address, endpoint, True
+        end = self._new_end(key, address, measured.draft_ms if measured else {})
+        end.endpoint, end.state = endpoint, LinkState.JOINING
         end.url = change.url if change.addresses == (address,) else None
         if measured:
             self._begin_from(measured, end)
         self._connections.open(key, address)
         self._pool.join(end)
-        self._rounds.stats.event("link", f"{end.name} at {address} was added")
+        self._policy.stats.event("link", f"{end.name} at {address} was added")
 
     def _begin_from(self, measured: PairMeasurement, end: TargetEnd) -> None:
-        """Until rounds have measured them, status and the planner use the trial's figures."""
-        stats, policy = self._rounds.stats, self._rounds.policy
+        """Until rounds have measured them, status and the planner use those taken at attachment."""
+        stats, policy = self._policy.stats, self._policy
         if measured.link_ms is not None:
             end.latency.waited_beyond_work(measured.link_ms / 1e3, serial=True)
         if self._pool.ends:  # the other figures describe all drafters together
@@ -120,7 +121,7 @@ class Membership:
         if measured.t_draft_ms is not None and measured.accept_length is not None:
             for average, value in (
                 (stats.t_draft, measured.t_draft_ms / 1e3),
-                (stats.t_target, policy.pass_conditions(1, 0).verify(measured.gamma)),
+                (stats.t_target, policy.costs.at(1, 0)(measured.gamma)),
                 (stats.accept_length, measured.accept_length),
             ):
                 average.value = value

@@ -8,7 +8,7 @@ from spectre_runtime.link.protocol import wire
 from spectre_runtime.link.protocol.breaker import BreakerState
 from spectre_runtime.link.protocol.compression import hidden_span
 from spectre_runtime.link.protocol.messages import MAX_CHAIN, Device, Stage
-from spectre_runtime.link.protocol.request import Request
+from spectre_runtime.link.protocol.request import RemoteRequest
 from spectre_runtime.link.protocol.target_end import TargetEnd
 from spectre_runtime.link.protocol.wait_budget import LONGEST_HOLD_S, WaitBudget
 from spectre_runtime.spec.sources.remote.router import Router
@@ -92,11 +92,11 @@ class DrafterPool:
         return all(end.latency.can_answer(-(-requests // len(usable)), within) for end in usable)
 
     def assign(
-        self, requests: Iterable[Request], tuning: Tuning, critical: bool
-    ) -> dict[TargetEnd, list[Request]]:
+        self, requests: Iterable[RemoteRequest], tuning: Tuning, critical: bool
+    ) -> dict[TargetEnd, list[RemoteRequest]]:
         """Group the requests that can be drafted for now. Each keeps its drafter while it can."""
         usable = {end: capacity(end) for end in self.ends if end.usable}
-        groups: dict[TargetEnd, list[Request]] = {}
+        groups: dict[TargetEnd, list[RemoteRequest]] = {}
         for request in requests:
             end = self._homes.get(request.id)
             if end is None or end not in usable:
@@ -114,12 +114,12 @@ class DrafterPool:
             groups.setdefault(end, []).append(request)
         return groups
 
-    def common_home(self, requests: Iterable[Request]) -> TargetEnd | None:
+    def common_home(self, requests: Iterable[RemoteRequest]) -> TargetEnd | None:
         """The drafter that serves all of these, if one does."""
         homes = {self._homes.get(request.id) for request in requests}
         return homes.pop() if len(homes) == 1 else None
 
-    def release(self, request: Request) -> None:
+    def release(self, request: RemoteRequest) -> None:
         if end := self._homes.pop(request.id, None):
             end.release(request)
 
@@ -129,7 +129,7 @@ class DrafterPool:
         now = self.link.now()
         for key, end in self.by_id.items():
             end.tick(now, idle)
-            if end.is_draining and end.is_due_to_part:
+            if end.is_due_to_part:
                 self._part(end)
             if end.wants_new_connection:
                 end.wants_new_connection = False
@@ -204,11 +204,11 @@ class DrafterPool:
             del self._homes[number]
         end.part(self.link.now())
 
-    def _rest(self, request: Request) -> None:
+    def _rest(self, request: RemoteRequest) -> None:
         self.release(request)
         request.rest_until = self._stats.round_number + _REST_ROUNDS
 
-    def _rehome(self, request: Request, usable: Collection[TargetEnd]) -> TargetEnd | None:
+    def _rehome(self, request: RemoteRequest, usable: Collection[TargetEnd]) -> TargetEnd | None:
         if request.rest_until > self._stats.round_number:
             return None
         end = self.router.soonest(usable, self.link.now())
@@ -216,7 +216,7 @@ class DrafterPool:
             self._move(request, end)
         return end
 
-    def _move(self, request: Request, end: TargetEnd) -> None:
+    def _move(self, request: RemoteRequest, end: TargetEnd) -> None:
         self.release(request)
         self._homes[request.id] = end
         end.adopt(request)

@@ -1,16 +1,39 @@
 """How much a drafter on the target's device would have to prefill for the running requests."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from spectre_runtime.link.protocol.compression import hidden_span
-from spectre_runtime.link.protocol.request import Request
-from spectre_runtime.spec.planner.conditions import PrefillLoad
+from spectre_runtime.link.protocol.request import RemoteRequest
 from spectre_runtime.tuning import Tuning
 
 _USUAL_ANSWER = 256  # tokens; most end long before their limit
+# A catch-up counts twice, since it is lost if speculation then turns out not to pay.
+_CATCH_UP_WEIGHT = 2
 
 
-def prefill_load(requests: Sequence[Request], tuning: Tuning, capacity: int) -> PrefillLoad:
+class PrefillLoad(NamedTuple):
+    """Tokens of a batch's requests in all, after compression."""
+
+    requests: int
+    prompts: float
+    answers: float
+    backlog: float = 0.0  # that the drafter has yet to prefill
+    remaining: float = 0.0  # of the answers
+
+
+def prefill_s_per_token(load: PrefillLoad, seconds: Callable[[float], float]) -> float:
+    """For each token of the answers, averaged over whole requests, since new ones keep coming.
+
+    After plain rounds it may be far more: the drafter must catch up on every request, and has only
+    the rest of their answers to earn that back.
+    """
+    arrivals = load.requests * seconds(load.prompts / load.requests)
+    catch_up = _CATCH_UP_WEIGHT * seconds(load.backlog) / max(1, load.remaining)
+    return max(arrivals / max(1, load.answers), catch_up)
+
+
+def prefill_load(requests: Sequence[RemoteRequest], tuning: Tuning, capacity: int) -> PrefillLoad:
     """`capacity` is the most tokens of one request that a drafter can hold."""
     prompts = answers = backlog = remaining = 0
     for request in requests:
@@ -24,7 +47,7 @@ def prefill_load(requests: Sequence[Request], tuning: Tuning, capacity: int) -> 
     return PrefillLoad(len(requests), prompts, answers, backlog, remaining)
 
 
-def _num_compressed(request: Request, tuning: Tuning, capacity: int) -> int:
+def _num_compressed(request: RemoteRequest, tuning: Tuning, capacity: int) -> int:
     if request.synced_len:
         return len(request.compressed_span)
     length = len(request.tokens)

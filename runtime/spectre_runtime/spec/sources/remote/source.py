@@ -1,38 +1,41 @@
 """Drafts from the remote drafters. Their speed decides the kind of round."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from spectre_runtime.link.protocol.messages import Order, Stage
-from spectre_runtime.link.protocol.request import Request, common_prefix
+from spectre_runtime.link.protocol.request import RemoteRequest
 from spectre_runtime.link.protocol.target_end import TargetEnd
+from spectre_runtime.request import Request, common_prefix
 from spectre_runtime.spec.planner.formulas import prefers_parallel
-from spectre_runtime.spec.planner.planner import RoundPlan, repair_pays
-from spectre_runtime.spec.planner.policy import RoundPolicy
+from spectre_runtime.spec.planner.plan import Batch, Selection
 from spectre_runtime.spec.round import Round
-from spectre_runtime.spec.sources.base import DraftSource, Proposal
+from spectre_runtime.spec.sources.base import NO_PROPOSAL, DraftSource, Proposal
+from spectre_runtime.spec.sources.remote.auto_mode import RemotePlan, repair_pays
 from spectre_runtime.spec.sources.remote.express import ExpressRound
-from spectre_runtime.spec.sources.remote.pool import DrafterPool
+from spectre_runtime.spec.sources.remote.policy import RemotePolicy
 from spectre_runtime.spec.sources.remote.probes import Probes
-from spectre_runtime.spec.stats import RoundStats
 from spectre_runtime.tuning import RoundKind, Tuning
 
 WAITED_TOO_LONG = "waited too long for drafts"
 
-Groups = dict[TargetEnd, list[Request]]
+_EXPRESS_GAIN = 1.08  # which is lost in the round after another source's drafts are accepted
+
+Groups = dict[TargetEnd, list[RemoteRequest]]
 
 
-class ModelSource(DraftSource):
-    id = "model"
-    is_instant = False
+class RemoteSource(DraftSource):
+    name = "model"
 
-    def __init__(self, drafters: DrafterPool, policy: RoundPolicy, stats: RoundStats) -> None:
-        self._drafters = drafters
+    def __init__(self, policy: RemotePolicy) -> None:
         self._policy = policy
-        self._stats = stats
-        self._probes = Probes(drafters, policy, stats)
+        self._drafters = policy.drafters
+        self._stats = policy.stats
+        self._probes = Probes(policy)
+        self._requests: dict[Request | None, RemoteRequest] = {}
         self._lost_before_undrafted = 0.0  # before every running request that cannot speculate
         # These describe the round that is being gathered.
+        self._plan = RemotePlan("plain", 1, "no round yet")
         self._may_wait = True
         self._probes_now = False
         self._groups: Groups = {}
@@ -40,163 +43,195 @@ class ModelSource(DraftSource):
         self._express: ExpressRound | None = None
         self._express_drafts: list[list[int]] | None = None
 
-    def is_on(self, planned: Round) -> bool:
-        return planned.kind != "plain"
+    def poll(self, idle: bool = False) -> None:
+        self._drafters.exchange(idle)
+
+    def listen(self, until: Callable[[], bool]) -> None:
+        self._drafters.listen(until)
 
     def open(self, request: Request) -> None:
-        request.lost_before = self._drafters.budget.lost
+        self._requests[request] = RemoteRequest(request, self._drafters.budget.lost)
 
     def release(self, request: Request) -> None:
-        self._drafters.release(request)
+        if remote := self._requests.pop(request, None):
+            self._drafters.release(remote)
 
-    def send_prompts(self, requests: Sequence[Request], tuning: Tuning, plan: RoundPlan) -> None:
-        """So that the drafters prefill them while the target does."""
-        for end, group in self._assign(requests, tuning, plan).items():
+    def before_prefill(self, batch: Batch) -> None:
+        """Send the prompts, so that the drafters prefill them while the target does."""
+        requests = self._open_ones(batch.requests)
+        plan = self._policy.plan(batch, requests, speculating=batch.size)
+        if plan.kind == "plain":
+            return
+        for end, group in self._assign(requests, batch.tuning, plan).items():
             # On one device the two prefills would only slow each other.
             if not self._drafters.shares_device(end):
-                order = self._order(end, plan, wait=False, branches=False)
+                order = self._order(end, plan, wait=False, branches=0)
                 end.sync([(request, 0) for request in group], order, self._drafters.link.now())
         self._drafters.flush()
 
-    def prepare(self, planned: Round) -> None:
-        """Set the round's kind and width from its plan, as far as the drafters can follow it."""
-        requests = planned.speculating
-        if self._drafters.budget.lost:
-            self._open_budget(requests, len(planned.requests))
-        self._may_wait = self._drafters.may_wait(len(requests))
-        if not self._may_wait:
-            planned.plan = self._without_waits(planned.plan)
-        self._groups, self._waiting_since = {}, 0.0
-        self._express = self._express_drafts = None
-        plan, number = planned.plan, self._stats.round_number
-        self._probes_now = plan.kind == "plain" and self._probes.is_due(plan)
-        if plan.kind == "plain":
-            planned.waits = self._probes_now and self._drafters.any_shares_device
-        elif any(r.max_drafts and r.rest_until <= number for r in requests):
-            planned.kind, planned.width, planned.waits = plan.kind, plan.width, True
+    def prefilled(self, request: Request, token: int) -> None:
+        if remote := self._requests.get(request):
+            remote.follow([token])
 
-    def stand_by(self, planned: Round, running: Round | None, settle: Callable[[], None]) -> None:
+    def estimate(self, batch: Batch) -> RemotePlan:
+        drafters, requests = self._drafters, self._open_ones(batch.requests)
+        drafters.rebalance()
+        plan = self._policy.plan(batch, requests, len(requests))
+        if drafters.budget.lost:
+            if len(requests) == batch.size:
+                self._lost_before_undrafted = drafters.budget.lost
+            oldest = min([self._lost_before_undrafted, *(r.lost_before for r in requests)])
+            drafters.budget.serve(oldest)
+        self._may_wait = drafters.may_wait(len(requests))
+        if not self._may_wait and plan.kind != "plain":
+            plan = replace(plan, kind="parallel", reason=WAITED_TOO_LONG)
+            if drafters.any_shares_device:  # drafting ahead would slow the target's passes
+                plan = RemotePlan("plain", 1, WAITED_TOO_LONG)
+        self._plan, self._groups, self._waiting_since = plan, {}, 0.0
+        self._express = self._express_drafts = None
+        self._probes_now = self._probes.is_due(plan)
+        if plan.kind == "plain":
+            waits = self._probes_now and drafters.any_shares_device
+            return replace(plan, needs_tokens=True) if waits else plan
+        number = self._stats.round_number
+        can_draft = any(r.max_drafts and r.rest_until <= number for r in requests)
+        return replace(plan, can_draft=can_draft, needs_tokens=can_draft)
+
+    def expected_gains(self, round_: Round, request: Request) -> list[float]:
+        remote, depth = self._requests.get(request), min(self._plan.width - 1, request.max_drafts)
+        if remote is None or len(remote.drafts.tokens) >= depth:
+            return self.propose(request, depth).gains
+        agreement = self._policy.acceptance.agreement_of(remote.acceptance)
+        return [agreement**position for position in range(1, depth + 1)]
+
+    def wait_seconds(self, round_: Round, requests: Sequence[Request]) -> float:
+        plan = self._plan
+        if plan.kind == "parallel" or plan.forecast is None:
+            return 0.0
+        conditions = self._policy.conditions
+        if plan.kind == "serial":
+            return plan.forecast.wait - (plan.width - 1) * (
+                conditions.draft_step(conditions.speculating) - conditions.draft_step(len(requests))
+            )
+        short = _num_short(self._open_ones(requests), plan.width)
+        return conditions.link + (plan.width - 1) * conditions.draft_step(short) if short else 0.0
+
+    def stand_by(self, round_: Round, running: Round | None, settle: Callable[[], None]) -> None:
         """Send what can go out before the running pass has ended."""
-        plan = planned.plan
-        if self._probes_now:
-            planned.wait = self._probes.send(planned.speculating, planned.tuning, plan, settle)
-        elif planned.is_flexible or not planned.prepared_ahead:
+        plan, policy = self._plan, self._policy
+        if round_.plan.lead != self.name:
             return
-        elif running and running.kind == planned.kind == "serial":
-            order = Order(floor=self._policy.floor(plan), odds=tuple(self._policy.acceptance.odds))
+        if self._probes_now:
+            requests = self._open_ones(round_.batch.requests)
+            round_.wait = self._probes.send(requests, round_.plan.tuning, plan, settle)
+        elif (
+            round_.plan.selection is Selection.PLANNED
+            and round_.prepared_ahead
+            and running
+            and running.kind == round_.kind == "serial"
+        ):
+            order = Order(floor=policy.floor(plan), odds=tuple(policy.acceptance.odds))
+            before, rows = (list(map(self._requests.get, r.rows)) for r in (running, round_))
             self._express = ExpressRound.announce(
-                self._drafters, running.requests, planned.requests, plan.width - 1, order
+                self._drafters, before, rows, plan.width - 1, order
             )
 
-    @property
-    def is_express(self) -> bool:
-        return self._express is not None
-
-    def start_express(self, done: Round, runs: Sequence[list[int]]) -> None:
+    def pass_ended(self, done: Round, runs: Sequence[list[int]]) -> None:
         """The drafter takes each run for its own drafts, so another source's rules this out."""
-        origins = done.origins.items()
-        if self._express and all(len(runs[row]) - 1 <= origin.start for row, origin in origins):
+        own = ((row, origins.count(self.name)) for row, origins in done.origins.items())
+        if self._express and all(len(runs[row]) - 1 <= count for row, count in own):
             self._express.start(runs)
             self._waiting_since = self._drafters.link.now()
 
-    def expected_gains(self, planned: Round, request: Request) -> list[float]:
-        depth = min(planned.plan.width - 1, request.max_drafts)
-        if len(request.drafts.tokens) >= depth:
-            return self.propose(request, depth).gains
-        agreement = self._policy.acceptance.agreement_of(request.acceptance)
-        return [agreement**position for position in range(1, depth + 1)]
-
-    def wait_seconds(self, planned: Round, requests: Sequence[Request]) -> float:
-        plan, conditions = planned.plan, self._policy.conditions
-        if plan.kind == "parallel" or plan.expected is None:
-            return 0.0
-        if plan.kind == "serial":
-            return plan.expected.wait - (plan.width - 1) * (
-                conditions.draft_step(conditions.speculating) - conditions.draft_step(len(requests))
-            )
-        short = _num_short(requests, plan.width)
-        return conditions.link + (plan.width - 1) * conditions.draft_step(short) if short else 0.0
-
-    def ask(self, planned: Round, requests: Sequence[Request]) -> None:
-        plan, wanted = planned.plan, [request for request in requests if request.max_drafts]
-        self._groups = self._assign(wanted, planned.tuning, plan)
+    def ask(self, round_: Round, requests: Sequence[Request]) -> None:
+        plan, wanted = self._plan, [r for r in self._open_ones(requests) if r.max_drafts]
+        self._groups = self._assign(wanted, round_.plan.tuning, plan)
         if not self._groups:
-            planned.kind = "plain"
+            round_.kind = "plain"
             return
-        planned.asked_model = True
-        planned.kind, planned.wait = self._choose_kind(planned.tuning, plan)
-        if planned.kind != "parallel":
+        round_.asked_lead = True
+        round_.kind, round_.wait = self._choose_kind(round_.plan.tuning)
+        if round_.kind != "parallel":
             self._waiting_since = self._waiting_since or self._drafters.link.now()
-            self._send(lambda request: min(plan.width - 1, request.max_drafts), plan, wait=True)
+            self._send(lambda request: min(plan.width - 1, request.max_drafts), wait=True)
 
-    def collect(self, planned: Round) -> None:
-        if planned.kind in ("serial", "ordinary"):
+    def least_gain_to_replace(self) -> float:
+        return _EXPRESS_GAIN if self._express else 1.0
+
+    def collect(self, round_: Round) -> None:
+        if round_.kind in ("serial", "ordinary"):
             self._drafters.wait(self._groups, Stage.READY)
-            planned.wait += self._drafters.link.now() - self._waiting_since
+            round_.wait += self._drafters.link.now() - self._waiting_since
         if self._express and (drafts := self._express.drafts()):
             self._express_drafts = drafts
             self._stats.totals.express_rounds += 1
 
-    def drafts(self, planned: Round) -> list[list[int]]:
-        """Every row's, up to the planned width, without the time that their gains would take."""
-        most = planned.plan.width - 1
+    def propose(self, request: Request, most: int) -> Proposal:
+        remote = self._requests.get(request)
+        if remote is None:  # under overlap, a request may end while it is in a round
+            return NO_PROPOSAL
+        gains = self._policy.acceptance.gains(remote.acceptance, remote.drafts.confidence[:most])
+        return Proposal(remote.drafts.tokens[:most], gains)
+
+    def drafts(self, round_: Round) -> list[list[int]]:
+        most = self._plan.width - 1
         return self._express_drafts or [
-            r.drafts.tokens[: min(most, r.max_drafts)] if r else [] for r in planned.requests
+            remote.drafts.tokens[: min(most, remote.max_drafts)] if remote else []
+            for remote in map(self._requests.get, round_.rows)
         ]
 
-    def propose(self, request: Request, most: int) -> Proposal:
-        chain = request.drafts
-        gains = self._policy.acceptance.gains(request.acceptance, chain.confidence[:most])
-        return Proposal(chain.tokens[:most], gains)
-
-    def draft_ahead(self, planned: Round) -> None:
-        """In a parallel round, past those of the model's own drafts that are being verified."""
-        if planned.kind == "parallel":
-            counts = dict(zip(planned.requests, map(len, planned.drafts), strict=True))
-            counts |= {planned.requests[row]: o.start for row, o in planned.origins.items()}
-            self._send(counts.__getitem__, planned.plan, wait=False)
+    def verifying(self, round_: Round) -> None:
+        """In a parallel round, draft on past those of its own drafts that are being verified."""
+        if round_.kind == "parallel":
+            counts = list(map(len, round_.drafts))
+            for row, origins in round_.origins.items():
+                counts[row] = origins.count(self.name)
+            by_request = dict(zip(map(self._requests.get, round_.rows), counts, strict=True))
+            self._send(by_request.__getitem__, wait=False)
 
     def committing(self, done: Round, runs: Sequence[list[int]]) -> Callable[[], None]:
-        if done.kind != "serial" or not done.asked_model:
+        is_lead = done.plan.lead == self.name
+        was_asked = is_lead and done.asked_lead
+        if done.kind != "serial" or not was_asked:
             self._drafters.exchange()  # so that the drafter's guess of the bonus token is scored
-        offered = [request.chains if request else [] for request in done.requests]
+        done.is_disturbed = (
+            done.kind in ("ordinary", "parallel") and self._drafters.any_shares_device
+        )
+        offers = []
+        for remote, run in zip(map(self._requests.get, done.rows), runs, strict=True):
+            offers.append((remote, run, remote.chains if remote else None))
+            if remote:
+                remote.follow(run)
 
         def learn() -> None:
             acceptance = self._policy.acceptance
-            for request, run, chains in zip(done.requests, runs, offered, strict=True):
-                if request and chains:
+            for remote, run, chains in offers:
+                if remote and chains:
                     matched = common_prefix(chains[0].tokens, run)
-                    acceptance.score(request.acceptance, chains[0].confidence[: len(run)], matched)
-                elif len(run) > 1 and done.plan.kind != "plain":
-                    acceptance.skip(len(run) - 1)
+                    acceptance.score(remote.acceptance, chains[0].confidence[: len(run)], matched)
+                elif len(run) > 1 and is_lead and done.plan.estimate.kind != "plain":
+                    acceptance.credit_skipped(len(run) - 1)
             for end in self._drafters.ends:
                 end.breaker.end_round()
-                if done.kind == "parallel" or not done.asked_model:
+                if done.kind == "parallel" or not was_asked:
                     end.latency.did_not_wait()
+            # Old evidence fades so that the drafter is tried again, which costs as much as a probe.
+            if done.kind != "plain" or self._stats.round_number + 1 >= self._probes.paused_until:
+                acceptance.end_round()
 
         return learn
 
-    def _open_budget(self, requests: Sequence[Request], batch: int) -> None:
-        budget = self._drafters.budget
-        if len(requests) == batch:
-            self._lost_before_undrafted = budget.lost
-        budget.serve(min([self._lost_before_undrafted, *(r.lost_before for r in requests)]))
+    def _open_ones(self, requests: Iterable[Request]) -> list[RemoteRequest]:
+        return list(filter(None, map(self._requests.get, requests)))
 
-    def _without_waits(self, plan: RoundPlan) -> RoundPlan:
-        if plan.kind == "plain":
-            return plan
-        if self._drafters.any_shares_device:  # drafting ahead would slow the target's passes
-            return RoundPlan("plain", 1, WAITED_TOO_LONG)
-        return replace(plan, kind="parallel", reason=WAITED_TOO_LONG)
-
-    def _assign(self, requests: Sequence[Request], tuning: Tuning, plan: RoundPlan) -> Groups:
+    def _assign(self, requests: list[RemoteRequest], tuning: Tuning, plan: RemotePlan) -> Groups:
         return self._drafters.assign(requests, tuning, self._policy.drafter_is_critical(plan))
 
-    def _choose_kind(self, tuning: Tuning, plan: RoundPlan) -> tuple[RoundKind, float]:
+    def _choose_kind(self, tuning: Tuning) -> tuple[RoundKind, float]:
         """The kind, and the seconds waited to find it out."""
+        plan, wait = self._plan, 0.0
         if plan.kind == "serial":
             return "serial", 0.0
-        wait = 0.0
         if plan.kind == "parallel" and self._may_wait:
             # Work drafted ahead may yet be usable, so the slower side sets the round's length.
             still_drafting = [
@@ -219,25 +254,25 @@ class ModelSource(DraftSource):
             parallel = plan.kind == "parallel"
         return ("parallel" if parallel else "ordinary"), wait
 
-    def _send(self, num_verified: Callable[[Request], int], plan: RoundPlan, wait: bool) -> None:
+    def _send(self, num_verified: Callable[[RemoteRequest], int], wait: bool) -> None:
         for end, group in self._groups.items():
             if end.usable and (wait or not end.busy):
                 kept = [(r, num_verified(r)) for r in group if r.id in end.requests]
-                order = self._order(end, plan, wait, branches=True)
+                order = self._order(end, self._plan, wait, self._plan.branches)
                 end.sync(kept, order, self._drafters.link.now(), self._drafters.budget.available)
         self._drafters.flush()
 
-    def _order(self, end: TargetEnd, plan: RoundPlan, wait: bool, branches: bool) -> Order:
+    def _order(self, end: TargetEnd, plan: RemotePlan, wait: bool, branches: int) -> Order:
         return Order(
             wait=wait,
             ahead=0 if plan.kind == "serial" else plan.width,
-            branches=plan.branches if branches else 0,
+            branches=branches,
             floor=self._policy.floor(plan) if wait else 0.0,
             odds=tuple(self._policy.acceptance.odds),
             takes_turns=plan.kind == "serial" and self._drafters.shares_device(end),
         )
 
 
-def _num_short(requests: Sequence[Request], width: int) -> int:
+def _num_short(requests: Sequence[RemoteRequest], width: int) -> int:
     """Requests that hold fewer drafts than a round of this width would verify."""
     return sum(len(r.drafts.tokens) < min(width - 1, r.max_drafts) for r in requests)

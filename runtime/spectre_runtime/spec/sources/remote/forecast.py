@@ -1,42 +1,25 @@
 """Tokens a second that each kind of round would sustain, under measured costs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from math import comb
 
 from spectre_runtime.spec.planner.formulas import expected_accept_length
+from spectre_runtime.spec.planner.plan import Forecast, PassCost
 from spectre_runtime.tuning import RoundKind
 
 
-@dataclass(frozen=True)
-class Conditions:
-    batch: int
+@dataclass(frozen=True, kw_only=True)
+class Conditions(PassCost):
     speculating: int  # requests of the batch that a drafter can serve
     agreement: float  # that a draft is accepted, given those before it
-    verify: Callable[[float], float]  # seconds for a round, by tokens verified
+    low_confidence_ratio: float = 1.0  # such a draft's chance of acceptance, over the mean
     draft_step: Callable[[int], float]  # seconds for a step, by sequences in it
     link: float = 0.0  # seconds that a wait takes beyond its draft steps
-    shared_device: bool = False
-    # Pass sizes worth aiming at when each request may have its own width. Empty: one width for all.
-    pass_sizes: Sequence[int] = ()
-    doubt: float = 1.0  # an unsure draft's chance of acceptance, over the mean
-    # On a shared device, seconds of draft prefill for each token that speculation will commit.
-    reading: float = 0.0
     serial_link: float | None = None  # `link` in serial rounds, if express ones make it differ
-
-
-@dataclass(frozen=True)
-class Forecast:
-    kind: RoundKind
-    width: int
-    tokens: float  # committed in a round
-    verify: float  # seconds
-    wait: float  # seconds
-
-    @property
-    def rate(self) -> float:
-        return self.tokens / (self.verify + self.wait)
+    shared_device: bool = False
+    draft_prefill_s_per_token: float = 0.0  # on a shared device, for each token that is committed
 
 
 def forecast(
@@ -83,14 +66,15 @@ def single_round(
     def outcome(accepted: float, verified: float) -> Forecast:
         verify = conditions.verify(verified)
         tokens = batch + accepted
-        idle = wait + max(0.0, ahead - verify) + tokens * conditions.reading
+        idle = wait + max(0.0, ahead - verify) + tokens * conditions.draft_prefill_s_per_token
         return Forecast(kind, width, tokens, verify, idle)
 
     accepted = with_drafts * (expected_accept_length(conditions.agreement, width) - 1)
     if not conditions.pass_sizes:
         return outcome(accepted, batch * width)
     everything = batch + with_drafts * (width - 1)
-    grades = _draft_grades(round(conditions.agreement, 2), round(conditions.doubt, 1), width)
+    ratio = round(conditions.low_confidence_ratio, 1)
+    grades = _draft_grades(round(conditions.agreement, 2), ratio, width)
     options = [outcome(accepted, everything)]
     for size in conditions.pass_sizes:
         if batch + width - 1 <= size < everything:  # else no request could use its full width
@@ -103,23 +87,25 @@ def single_round(
 
 
 @lru_cache(maxsize=4096)
-def _draft_grades(agreement: float, doubt: float, width: int) -> list[tuple[float, float]]:
+def _draft_grades(
+    agreement: float, low_confidence_ratio: float, width: int
+) -> list[tuple[float, float]]:
     """A request's drafts as (chance of being committed, how many), best first.
 
     Confidence lets a round verify only the better drafts. To foresee that, each draft counts as
-    either certain or doubtful, and is graded by the doubtful ones up to it.
+    either certain or uncertain, and is graded by the uncertain ones up to it.
     """
-    doubtful = min(agreement * doubt, 0.99)
-    certain_share = (agreement - doubtful) / (1 - doubtful)
+    chance = min(agreement * low_confidence_ratio, 0.99)
+    certain_share = (agreement - chance) / (1 - chance)
     return [
         (
-            doubtful**doubts,
+            chance**uncertain,
             sum(
-                comb(depth, doubts)
-                * certain_share ** (depth - doubts)
-                * (1 - certain_share) ** doubts
-                for depth in range(max(1, doubts), width)
+                comb(depth, uncertain)
+                * certain_share ** (depth - uncertain)
+                * (1 - certain_share) ** uncertain
+                for depth in range(max(1, uncertain), width)
             ),
         )
-        for doubts in range(width)
+        for uncertain in range(width)
     ]
