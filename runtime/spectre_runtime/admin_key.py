@@ -20,8 +20,8 @@ def generated_admin_key(url: str) -> str | None:
     for path in runs_folder().glob(f"*/{KEY_FILE}"):
         record = read_record(path.parent)
         with suppress(OSError, ValueError, psutil.Error):
-            process = record.workers[0].process if record and record.workers else None
-            if process and _listens_at(process.pid, url):
+            pid = record.workers[0].pid if record and record.workers else None
+            if pid and _listens_at(pid, url):
                 return path.read_text().strip()
     return None
 

@@ -1,29 +1,18 @@
 """The status and control routes of a running target, from outside."""
 
 import os
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from typing import Annotated, TypeVar
 
 import msgspec
 
+from spectre_runtime.admin_key import generated_admin_key
 from spectre_runtime.errors import SpectreError, UsageError
 from spectre_runtime.telemetry.attachment import Attached, Detached, DrafterAddress
 from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, decode_snapshot
 from spectre_runtime.telemetry.saved_costs.measurements import Costs
 from spectre_runtime.telemetry.snapshot import Snapshot
 from spectre_runtime.tuning import Tuning
-
-__all__ = [
-    "ATTACH_ROUTE",
-    "COSTS_ROUTE",
-    "DETACH_ROUTE",
-    "SETTINGS_ROUTE",
-    "STATUS_ROUTE",
-    "Client",
-    "UnreachableError",
-    "auth_headers",
-]
 
 STATUS_ROUTE = "/spectre/status"
 SETTINGS_ROUTE = "/spectre/settings"
@@ -87,7 +76,7 @@ class Client:
         self.admin_api_key = admin_api_key or default_admin_key()
         self.lease: str | None = None  # the id of a lease, with which its changes then lapse
         # A proxy from the environment must not come between us and our own servers.
-        self._http = httpx.Client(headers=auth_headers(api_key), timeout=timeout_s, trust_env=False)
+        self.http = httpx.Client(headers=auth_headers(api_key), timeout=timeout_s, trust_env=False)
 
     def status(self) -> Snapshot:
         snapshot = self.any_status()
@@ -134,7 +123,15 @@ class Client:
         return self._call("POST", CUT_ROUTE, int)
 
     def close(self) -> None:
-        self._http.close()
+        self.http.close()
+
+    def _keys_for_a_change(self) -> Iterator[str | None]:
+        """A generator, so that the run folders are searched only if the given keys are refused."""
+        yield self.api_key
+        if self.admin_api_key:
+            yield self.admin_api_key
+        if generated := generated_admin_key(self.url):
+            yield generated
 
     def _call(
         self,
@@ -146,17 +143,16 @@ class Client:
     ) -> Reply:
         import httpx
 
-        timeout = timeout_s or self._http.timeout
-        request = partial(self._http.request, method, self.url + route, json=body, timeout=timeout)
-        headers = {LEASE_HEADER: self.lease} if self.lease else {}
+        url, timeout = self.url + route, timeout_s or self.http.timeout
+        lease = {LEASE_HEADER: self.lease} if self.lease else {}
         try:
-            response = request(headers=headers)
-            if response.status_code in KEY_REFUSED and method != "GET":
-                from spectre_runtime.admin_key import generated_admin_key
-
-                for key in filter(None, [self.admin_api_key, generated_admin_key(self.url)]):
-                    if response.status_code in KEY_REFUSED:
-                        response = request(headers=headers | auth_headers(key))
+            for key in [self.api_key] if method == "GET" else self._keys_for_a_change():
+                headers = lease | auth_headers(key)
+                response = self.http.request(
+                    method, url, json=body, headers=headers, timeout=timeout
+                )
+                if response.status_code not in KEY_REFUSED:
+                    break
         except (httpx.UnsupportedProtocol, httpx.InvalidURL):
             raise UsageError(f"{self.url!r} is not a URL. Write it as http://HOST:PORT.") from None
         except httpx.HTTPError as error:

@@ -1,7 +1,5 @@
 """Failures that reach the user as one message: the cause, then the remedy."""
 
-__all__ = ["SpectreError", "UsageError"]
-
 
 class SpectreError(Exception):
     exit_code = 1

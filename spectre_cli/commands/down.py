@@ -6,7 +6,7 @@ import typer
 
 from spectre_cli.deployment.connect import JsonOption, UnusedKeyOption, UrlOption, choose_run
 from spectre_cli.reports.printing import print_json, say, stderr
-from spectre_runtime.deploy.supervision.runs import live_runs
+from spectre_runtime.deploy.supervision.runs import starts_and_live_runs
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.telemetry.record import read_record
 
@@ -23,12 +23,12 @@ def down(
     as_json: JsonOption = False,
 ) -> None:
     """Stop a deployment on this machine, after its requests in flight have finished."""
-    from spectre_runtime.deploy.supervision.starts import await_announcements, pending_starts
+    from spectre_runtime.deploy.supervision.starts import await_announcements
     from spectre_runtime.deploy.supervision.stopping import stop
 
     for pid in await_announcements():
         say(f"Process {pid} is a start that has not said what it serves. It goes on.", to=stderr)
-    found = [*pending_starts(), *live_runs()]  # in this order, a start cannot slip between
+    found = starts_and_live_runs()
     # A start and the supervisor that it has begun are one deployment.
     runs = list({run.front.url: run for run in found}.values())
     if (runs or url) and not every:

@@ -1,9 +1,10 @@
 """`spectre logs`"""
 
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import psutil
 import typer
@@ -17,16 +18,14 @@ from spectre_cli.deployment.connect import (
 )
 from spectre_cli.reports.printing import say, stderr
 from spectre_runtime.deploy.fleet.local_drafters import borrowed_drafters
-from spectre_runtime.deploy.supervision.logs import SUPERVISOR, LogReader, follow, log_path
-from spectre_runtime.deploy.supervision.runs import Run, all_runs, live_runs
+from spectre_runtime.deploy.supervision.logs import SUPERVISOR, LogReader, log_path
+from spectre_runtime.deploy.supervision.runs import all_runs, live_runs
 from spectre_runtime.errors import SpectreError, UsageError
 
 WORKER_HELP = "target, drafter, drafter-2 or supervisor. Default: all."
 
 
-class _Logs(NamedTuple):
-    paths: dict[str, Path]  # by name
-    is_alive: Callable[[], bool]
+_Logs = tuple[dict[str, Path], Callable[[], object]]  # files by name, and whether they still grow
 
 
 def logs(
@@ -43,29 +42,36 @@ def logs(
     spectre logs -f
     spectre logs drafter -n 200
     """
-    found = _of_borrowed_drafter(url) or _of_run(_running_or_last(url))
-    names = list(found.paths)
-    if chosen := (worker or named or "").lower():
-        if chosen not in names:
-            raise UsageError(f"There is no log {chosen!r}. Use one of: {', '.join(names)}.")
-        names = [chosen]
-    readers = {name: LogReader(found.paths[name]) for name in names}
+    paths, is_alive = _of_borrowed_drafter(url) or _of_run(url)
+    chosen = (worker or named or "").lower()
+    if chosen and chosen not in paths:
+        raise UsageError(f"There is no log {chosen!r}. Use one of: {', '.join(paths)}.")
+    readers = {name: LogReader(path) for name, path in paths.items() if chosen in ("", name)}
 
-    def show(name: str, line: str) -> None:
-        say(line if chosen else f"{name:<10} | {line}")
+    def show(read: Callable[[LogReader], list[str]]) -> None:
+        for name, reader in readers.items():
+            for line in read(reader):
+                say(line if chosen else f"{name:<10} | {line}")
 
-    for name, reader in readers.items():
-        for line in reader.tail(lines):
-            show(name, line)
-    if following:
-        for name, line in follow(readers, found.is_alive):
-            show(name, line)
+    show(lambda reader: reader.tail(lines))
+    while following:
+        time.sleep(0.25)
+        following = bool(is_alive())  # asked first, so that the last lines are still shown
+        show(LogReader.new_lines)
 
 
-def _of_run(run: Run) -> _Logs:
+def _of_run(url: str | None) -> _Logs:
+    """The one that runs, or else the last one that did."""
+    live, newest_first = live_runs(), all_runs()[::-1]
+    if url:
+        ended = None if find_run(live, url) else find_run(newest_first, url)
+    else:
+        ended = newest_first[0] if newest_first and not live else None
+    if ended:
+        say(f"This deployment has ended. Its logs are in {ended.folder}", "dim", to=stderr)
+    run = ended or choose_run(live, url)
     names = [*(entry.name for entry in run.record.workers), SUPERVISOR]
-    paths = {name: log_path(run.folder, name) for name in names}
-    return _Logs(paths, lambda: run.supervisor() is not None)
+    return {name: log_path(run.folder, name) for name in names}, run.supervisor
 
 
 def _of_borrowed_drafter(url: str | None) -> _Logs | None:
@@ -82,15 +88,4 @@ def _of_borrowed_drafter(url: str | None) -> _Logs | None:
             f"SGLang's own launcher started {drafters[0].url}, and its output goes to no file. "
             "Read it where that was started, as with `journalctl` or `kubectl logs`."
         )
-    return _Logs({"drafter": errors}, lambda: psutil.pid_exists(pid))
-
-
-def _running_or_last(url: str | None) -> Run:
-    live, newest_first = live_runs(), all_runs()[::-1]
-    if url:
-        ended = None if find_run(live, url) else find_run(newest_first, url)
-    else:
-        ended = newest_first[0] if newest_first and not live else None
-    if ended:
-        say(f"This deployment has ended. Its logs are in {ended.folder}", "dim", to=stderr)
-    return ended or choose_run(live, url)
+    return {"drafter": errors}, lambda: psutil.pid_exists(pid)

@@ -39,7 +39,15 @@ class NoDeploymentError(SpectreError):
 def connect(url: str | None, api_key: str | None) -> Client:
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise UsageError("The API key holds characters that HTTP cannot carry. Check --api-key.")
-    return Client(base_url(url) if url else local_target().front.url, api_key)
+    if url:
+        return Client(base_url(url), api_key)
+    runs = live_runs()
+    targets = [run for run in runs if run.front.role == "target"]
+    if runs and not targets:
+        raise NoDeploymentError(
+            "Only a drafter runs on this machine. Pass a target's --url: `spectre ps` lists them."
+        )
+    return Client(choose_run(targets, None).front.url, api_key)
 
 
 def connect_to_any(url: str | None, api_key: str | None) -> Client:
@@ -52,16 +60,6 @@ def connect_to_any(url: str | None, api_key: str | None) -> Client:
         listing = "".join(f"\n  {url}  drafter  {model}" for url, model in drafters.items())
         raise UsageError(f"Several drafters run here. Choose one with --url:{listing}")
     return connect(next(iter(drafters), None), api_key)
-
-
-def local_target() -> Run:
-    runs = live_runs()
-    targets = [run for run in runs if run.front.role == "target"]
-    if runs and not targets:
-        raise NoDeploymentError(
-            "Only a drafter runs on this machine. Pass a target's --url: `spectre ps` lists them."
-        )
-    return choose_run(targets, None)
 
 
 def choose_run(runs: list[Run], url: str | None) -> Run:

@@ -4,8 +4,6 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-__all__ = ["Attached", "Detached", "DrafterAddress", "PairMeasurement"]
-
 _Text = Annotated[str, Meta(max_length=1024)]
 
 

@@ -7,6 +7,7 @@ copy stays readable through /proc when the folder is damaged, the disk full or i
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from glob import glob
 from pathlib import Path
 from typing import Literal
 
@@ -14,12 +15,12 @@ import msgspec
 import platformdirs
 
 from spectre_runtime.telemetry.snapshot import Event
+from spectre_runtime.tuning import Tuning
 
 RECORD_FILE = "deployment.json"
-RECORD_VERSION = 1
+_COPY_NAME = "spectre-supervisor"
 
 Phase = Literal["starting", "ready", "degraded", "stopping"]  # degraded: a process is silent
-Holder = Literal["supervisor", "start"]  # start: a command that may have no supervisor yet
 Role = Literal["target", "drafter"]
 
 
@@ -38,31 +39,35 @@ class WorkerRecord(msgspec.Struct, kw_only=True):
     cpus: list[int] = []
     gpus: list[str] = []  # as NVML UUIDs
 
+    @property
+    def pid(self) -> int | None:
+        return self.process.pid if self.process else None
+
 
 class DeploymentRecord(msgspec.Struct, kw_only=True):
-    version: int = RECORD_VERSION
     phase: Phase
     supervisor: Process
     setup_key: str | None = None
+    tuning: Tuning | None = None  # what the target was started with
     workers: list[WorkerRecord] = []
     events: list[Event] = []
     failed: bool = False  # it ended with an error
     cut_requests: int = 0  # that outlasted its drain
 
 
-class HeldRecord(msgspec.Struct):
+class _Copy(msgspec.Struct):
     folder: bytes  # a path need not be UTF-8
     record: DeploymentRecord
 
 
 class MemoryCopy:
-    def __init__(self, holder: Holder) -> None:
-        self._name = f"spectre-{holder}"
-        self._fd = os.memfd_create(self._name)
+    def __init__(self, run_dir: Path) -> None:
+        self._folder = os.fsencode(run_dir)
+        self._fd = os.memfd_create(_COPY_NAME)
 
-    def write(self, run_dir: Path, record: DeploymentRecord) -> None:
-        with open(os.memfd_create(self._name), "wb", buffering=0) as new:
-            new.write(msgspec.json.encode(HeldRecord(os.fsencode(run_dir), record)))
+    def write(self, record: DeploymentRecord) -> None:
+        with open(os.memfd_create(_COPY_NAME), "wb", buffering=0) as new:
+            new.write(msgspec.json.encode(_Copy(self._folder, record)))
             os.dup2(new.fileno(), self._fd, inheritable=False)  # in one step, for readers
 
     def close(self) -> None:
@@ -79,37 +84,26 @@ def roles_of(workers: Iterable[WorkerRecord]) -> list[str]:
     return list(dict.fromkeys(worker.role for worker in workers))
 
 
-def write_record(run_dir: Path, record: DeploymentRecord) -> None:
-    partial = run_dir / f"{RECORD_FILE}.partial"
-    partial.write_bytes(msgspec.json.encode(record))
-    os.replace(partial, run_dir / RECORD_FILE)
-
-
 def read_record(run_dir: Path) -> DeploymentRecord | None:
     """The copy in memory comes first, because a full disk leaves the file behind."""
     try:
         stored = msgspec.json.decode((run_dir / RECORD_FILE).read_bytes(), type=DeploymentRecord)
     except (OSError, UnicodeDecodeError, msgspec.DecodeError):
         return None
-    held = held_record(stored.supervisor.pid, "supervisor")
-    return held.record if held and held.record.supervisor == stored.supervisor else stored
+    return held_record(stored.supervisor.pid, run_dir) or stored
 
 
-def held_record(pid: int, holder: Holder) -> HeldRecord | None:
-    if link := open_files(pid).get(f"/memfd:spectre-{holder}"):
+def held_record(pid: int, run_dir: Path) -> DeploymentRecord | None:
+    return held_records(pid).get(Path(os.path.realpath(run_dir)))
+
+
+def held_records(pid: int) -> dict[Path, DeploymentRecord]:
+    """The copies that a process holds in memory, by the real path of their run folder."""
+    records = {}
+    for link in glob(f"/proc/{pid}/fd/*"):
         with suppress(OSError, msgspec.DecodeError):
-            held = msgspec.json.decode(Path(link).read_bytes(), type=HeldRecord)
-            if held.record.supervisor.pid == pid:  # a child holds it too, until its exec
-                return held
-    return None
-
-
-def open_files(pid: int) -> dict[str, str]:
-    """By path, the link in /proc to each. Unlike psutil's list, this has deleted files too."""
-    files = {}
-    with suppress(OSError):
-        for fd in os.listdir(f"/proc/{pid}/fd"):
-            link = f"/proc/{pid}/fd/{fd}"
-            with suppress(OSError):
-                files[os.readlink(link).removesuffix(" (deleted)")] = link
-    return files
+            if os.readlink(link).startswith(f"/memfd:{_COPY_NAME}"):
+                copy = msgspec.json.decode(Path(link).read_bytes(), type=_Copy)
+                if copy.record.supervisor.pid == pid:  # a child holds it too, until its exec
+                    records[Path(os.path.realpath(os.fsdecode(copy.folder)))] = copy.record
+    return records

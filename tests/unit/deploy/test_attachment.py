@@ -4,23 +4,26 @@ import json
 import socket
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import msgspec
 import pytest
+import zmq
 
 from benchmarks.simulation.hardware import cpu_pair
 from benchmarks.simulation.language import VOCABULARY, plain_answer
 from spectre_runtime.deploy.fleet import attachment
+from spectre_runtime.deploy.fleet.drafter_check import Sample
 from spectre_runtime.errors import SpectreError, UsageError
+from spectre_runtime.link.protocol import wire
 from spectre_runtime.link.transport import reachability
 from spectre_runtime.link.transport.discovery import Discovery
 from spectre_runtime.link.transport.sockets import TargetSockets
 from spectre_runtime.spec.assembly import build_membership, build_scheduler
 from spectre_runtime.spec.report import snapshot
-from spectre_runtime.spec.sources.remote.trial import Sample
 from spectre_runtime.telemetry.attachment import DrafterAddress
 from spectre_runtime.telemetry.snapshot import Target
 from spectre_runtime.tuning import Tuning
@@ -128,7 +131,7 @@ def test_a_drafter_is_measured_added_and_removed(kind, address):
         assert [each.connected for each in status.drafters] == [True]
         assert status.speculation.accept_length == measured.accept_length
         assert status.speculation.r_star is not None
-        eventually(lambda: len(drafter.peers) == 1, "the trial has parted", 10)
+        eventually(lambda: len(drafter.peers) == 1, "the check has parted", 10)
         assert target.attach(address).was_attached
 
         assert target.detach(address).endpoint == address
@@ -156,6 +159,23 @@ def test_a_drafter_that_does_not_fit_is_refused_by_its_fault(address, ours, draf
     with closing(IdleTarget(ours)) as target, socket_drafter(address, **drafter):
         assert cause in refusal(target.attach, address)
         assert target.status().endpoints == []
+
+
+@pytest.mark.parametrize(("ahead", "older"), [(-1, "drafter"), (1, "target")])
+def test_a_drafter_of_another_release_is_refused_with_the_side_to_upgrade(
+    target, address, ahead, older
+):
+    def refuse_in_its_own_version():
+        if drafter.poll(20_000):
+            sender, _ = drafter.recv_multipart()
+            drafter.send_multipart([sender, wire.frame(b"unreadable here", wire.VERSION + ahead)])
+
+    with zmq.Context.instance().socket(zmq.ROUTER) as drafter, ThreadPoolExecutor() as pool:
+        drafter.bind(address)
+        answering = pool.submit(refuse_in_its_own_version)
+        assert refusal(target.attach, address).endswith(f"Upgrade spectre on the {older}.")
+        answering.result()
+    assert target.status().endpoints == []
 
 
 def test_a_drafter_that_is_stopping_is_refused(target, address):

@@ -97,7 +97,8 @@ def target(monkeypatch):
 def warm_up(plan, target):
     made = plan(node(), SMOLLM2_135M, drafts=(), no_draft=True)
     front = msgspec.structs.replace(made.front, url=target.url)
-    return Readiness(msgspec.structs.replace(made, workers=(front,)), Secrets(), print).reach
+    made = msgspec.structs.replace(made, workers=(front,))
+    return lambda: Readiness(made, Secrets(), print).reach()
 
 
 @pytest.mark.parametrize("lookup", [True, False])

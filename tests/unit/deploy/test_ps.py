@@ -8,14 +8,13 @@ from itertools import count
 
 import msgspec
 import pytest
-from msgspec.structs import replace
 
 from spectre_runtime.deploy.fleet import local_drafters
 from spectre_runtime.link.transport.console import serve_console
 from spectre_runtime.link.transport.status_socket import serve_status, socket_name
 from spectre_runtime.telemetry.drafter.report import DrafterReport, own_home
 from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot, ServedTarget
-from spectre_runtime.telemetry.record import WorkerRecord, read_record, runs_folder, write_record
+from spectre_runtime.telemetry.record import WorkerRecord, runs_folder
 from spectre_runtime.telemetry.snapshot import Drafter, Snapshot, Speculation, Target
 from tests.unit.deploy.test_supervision import record_run
 
@@ -116,12 +115,9 @@ def test_a_borrowed_servers_log_is_the_file_that_takes_its_errors(
 
 
 def test_a_drafter_that_loads_alone_has_a_status_and_is_listed(spectre, port):
-    url, folder = f"http://127.0.0.1:{port}", runs_folder() / "a"
-    with record_run("a", os.getpid()):
-        worker = WorkerRecord(
-            name="drafter", role="drafter", model="m", url=url, endpoint="ipc:///l"
-        )
-        write_record(folder, replace(read_record(folder), phase="starting", workers=[worker]))
+    url = f"http://127.0.0.1:{port}"
+    worker = WorkerRecord(name="drafter", role="drafter", model="m", url=url, endpoint="ipc:///l")
+    with record_run("a", os.getpid(), phase="starting", workers=[worker]):
         status, (member,) = (json.loads(spectre(name, "--json")[1]) for name in ("status", "ps"))
         assert "target     none" in spectre("status")[1]
     for seen in (status, member):

@@ -240,6 +240,20 @@ def test_down_needs_neither_the_folder_nor_a_running_supervisor(machine, spectre
     assert await_end(processes, 0)
 
 
+def test_a_target_that_loads_has_a_status(machine, spectre):
+    (machine.switches / "loading").touch()
+    machine.start("up").says("drafter: starting")
+    status = json.loads(spectre("status", "--json")[1])
+    assert (status["state"], status["speculation"]["mode"]) == ("starting", "auto")
+
+
+def test_following_the_logs_ends_with_the_deployment(machine, spectre):
+    up = machine.start("up").ready()
+    threading.Timer(0.5, up.process.terminate).start()
+    code, output, _ = spectre("logs", "supervisor", "-f")
+    assert (code, output.split()[-1]) == (0, "Stopped")
+
+
 def test_down_leaves_another_home_alone(machine, spectre, monkeypatch):
     machine.start("drafter").ready()
     monkeypatch.setenv("SPECTRE_HOME", str(machine.switches / "other"))

@@ -1,35 +1,41 @@
 import json
 import os
 import subprocess
+from contextlib import ExitStack, closing
 
+import msgspec
 import psutil
 import pytest
 
 from spectre_runtime.deploy.planning.command import Secrets, WorkerCommand
 from spectre_runtime.deploy.supervision import logs
-from spectre_runtime.deploy.supervision.backoff import Backoff
 from spectre_runtime.deploy.supervision.diagnosis import diagnose
 from spectre_runtime.deploy.supervision.logs import Log, LogReader
-from spectre_runtime.deploy.supervision.runs import KEPT_ENDED_RUNS, all_runs, claim_run_folder
+from spectre_runtime.deploy.supervision.run_folder import KEPT_ENDED_RUNS, remove_old_runs
+from spectre_runtime.deploy.supervision.runs import all_runs
+from spectre_runtime.deploy.supervision.supervised_worker import restart_delay
 from spectre_runtime.deploy.supervision.worker import Worker, await_end
 from spectre_runtime.telemetry.record import (
+    RECORD_FILE,
     DeploymentRecord,
+    MemoryCopy,
     Process,
     WorkerRecord,
     runs_folder,
-    write_record,
 )
 
 
 def record_run(name, pid, port=1, phase="ready", **more):
-    folder = runs_folder() / name
-    claim = claim_run_folder(folder)
+    """As a start does. The run is live until the `with` block around the result ends."""
+    remove_old_runs()
+    (folder := runs_folder() / name).mkdir(parents=True)
     target = WorkerRecord(name="target", role="target", model="m", url=f"http://127.0.0.1:{port}")
     supervisor = Process(pid, psutil.Process(pid).create_time())
-    write_record(
-        folder, DeploymentRecord(phase=phase, supervisor=supervisor, workers=[target], **more)
-    )
-    return claim
+    record = DeploymentRecord(phase=phase, supervisor=supervisor, **{"workers": [target]} | more)
+    (folder / RECORD_FILE).write_bytes(msgspec.json.encode(record))
+    live = ExitStack()
+    live.enter_context(closing(MemoryCopy(folder))).write(record)
+    return live
 
 
 def test_a_stale_record_never_gets_a_stranger_signalled(spectre):
@@ -134,6 +140,8 @@ def test_the_cause_of_an_end_is_found(lines, code, cause, remedy):
 
 
 def test_restarts_back_off_until_a_drafter_has_been_steady():
-    backoff = Backoff()
-    assert [backoff.delay_after(5) for _ in range(8)] == [1, 2, 4, 8, 16, 32, 60, 60]
-    assert backoff.delay_after(600) == 1
+    delays = [0]
+    for _ in range(8):
+        delays.append(restart_delay(delays[-1], lived_s=5))
+    assert delays[1:] == [1, 2, 4, 8, 16, 32, 60, 60]
+    assert restart_delay(60, lived_s=600) == 1

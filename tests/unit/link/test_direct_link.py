@@ -50,7 +50,7 @@ def test_only_its_user_can_open_it(address):
     assert Path(direct_path(address)).stat().st_mode & 0o077 == 0
 
 
-def test_a_target_falls_back_to_zmq_for_a_drafter_of_the_first_release(address):
+def test_a_target_falls_back_to_zmq_where_there_is_no_direct_socket(address):
     router = zmq.Context.instance().socket(zmq.ROUTER)
     router.bind(address)
     target = TargetSockets([address], None)

@@ -29,7 +29,7 @@ class SocketNetwork:
         self.clock = 0.0
         self.is_silent = lambda: False
         self._awaits_reply = False
-        assert self.sockets.sockets[0].poll(10_000, zmq.POLLOUT)
+        assert self.sockets._sockets[0].poll(10_000, zmq.POLLOUT)
 
     def now(self):
         return self.clock
@@ -41,7 +41,7 @@ class SocketNetwork:
     def reconnect(self, drafter):
         self.sockets.reconnect(drafter)
         self.sockets.receive(0.05)  # connecting takes real time
-        assert self.sockets.sockets[0].poll(10_000, zmq.POLLOUT)
+        assert self.sockets._sockets[0].poll(10_000, zmq.POLLOUT)
 
     def receive(self, timeout):
         # The clock stands still for a reply that will come, however busy the machine is.
@@ -63,7 +63,7 @@ class SocketNetwork:
 
     def close(self):
         self.drafter_socket.socket.close()
-        self.sockets.sockets[0].close()
+        self.sockets._sockets[0].close()
 
 
 @pytest.fixture(params=["tcp", "tcp with a secret", "ipc", "direct"])

@@ -7,21 +7,14 @@ from dataclasses import dataclass
 
 import msgspec
 
-from spectre_runtime.deploy.fleet.drafter_url import base_url, is_url, link_behind, same_url
+from spectre_runtime.deploy.fleet.drafter_check import DrafterCheck, Sample
+from spectre_runtime.deploy.fleet.drafter_url import base_url, is_url, link_behind, normal_url
 from spectre_runtime.deploy.planning.link import is_loopback, link_address, link_host
 from spectre_runtime.errors import SpectreError, UsageError
-from spectre_runtime.link.protocol.messages import Refusal
 from spectre_runtime.link.transport.discovery import resolve
 from spectre_runtime.link.transport.reachability import link_fault
-from spectre_runtime.link.transport.sockets import TargetSockets
 from spectre_runtime.spec.sources.remote.membership import MAX_LINKS, Change
-from spectre_runtime.spec.sources.remote.trial import GREET_TIMEOUT_S, Sample, Trial
-from spectre_runtime.telemetry.attachment import (
-    Attached,
-    Detached,
-    DrafterAddress,
-    PairMeasurement,
-)
+from spectre_runtime.telemetry.attachment import Attached, Detached, DrafterAddress
 from spectre_runtime.telemetry.snapshot import Drafter, Snapshot
 from spectre_runtime.tuning import Tuning
 from spectre_runtime.worker_spec import TargetSpec
@@ -47,14 +40,17 @@ def attach(target: RunningTarget, given: DrafterAddress) -> Attached:
     endpoint = link_behind(url, given.api_key) if url else _link(given.address)
     _require_protection(target, endpoint)
     before = _status(target)
-    if known := [each for each in before.drafters if _belongs(each, endpoint)]:
+    if known := [d for d in before.drafters if endpoint in (d.endpoint, d.address, d.pool)]:
         if not any(drafter.connected for drafter in known):
-            _check_any(target, _addresses(endpoint), before, measure=False)
+            with closing(_check_any(target, _resolve(endpoint))) as check:
+                check.greet()  # which names the fault
         return Attached(endpoint=endpoint, model=known[0].model, was_attached=True)
     if len(before.drafters) >= MAX_LINKS:
         raise UsageError(f"A target takes {MAX_LINKS} drafters. Detach one first.")
-    addresses = _addresses(endpoint)
-    model, measured = _check_any(target, addresses, before, measure=True)
+    addresses = _resolve(endpoint)
+    with closing(_check_any(target, addresses)) as check:
+        model = check.greet()
+        measured = check.measure(target.samples(), before.speculation.fixed_gamma or Tuning().gamma)
     _ask(target, "attach", Change(endpoint, addresses, url, measured))
     _await(
         target,
@@ -90,7 +86,7 @@ def _endpoint_to_detach(
     if not is_url(given.address):
         return _link(given.address)
     url = base_url(given.address)
-    known = [each for each in drafters if each.url and same_url(each.url, url)]
+    known = [each for each in drafters if each.url and normal_url(each.url) == url]
     if len(known) == 1:
         return known[0].endpoint
     _require_protection(target, url)
@@ -120,11 +116,7 @@ def _require_protection(target: RunningTarget, address: str) -> None:
         )
 
 
-def _belongs(drafter: Drafter, endpoint: str) -> bool:
-    return endpoint in (drafter.endpoint, drafter.address, drafter.pool)
-
-
-def _addresses(endpoint: str) -> tuple[str, ...]:
+def _resolve(endpoint: str) -> tuple[str, ...]:
     try:
         addresses = resolve(endpoint)
     except OSError as error:
@@ -134,43 +126,14 @@ def _addresses(endpoint: str) -> tuple[str, ...]:
     return addresses
 
 
-def _check_any(
-    target: RunningTarget, addresses: Sequence[str], status: Snapshot, measure: bool
-) -> tuple[str, PairMeasurement | None]:
+def _check_any(target: RunningTarget, addresses: Sequence[str]) -> DrafterCheck:
+    """A connection to the first of a pool's members that can be reached."""
     faults = []
     for address in addresses[:_CHECKED_MEMBERS]:
-        if fault := link_fault(address, target.secret):
-            faults.append(fault)
-        else:
-            gamma = status.speculation.fixed_gamma or Tuning().gamma
-            return _try_out(target, address, gamma if measure else None)
+        if not (fault := link_fault(address, target.secret)):
+            return DrafterCheck(address, target.secret, target.spec, target.vocabulary)
+        faults.append(fault)
     raise UsageError(faults[0])
-
-
-def _try_out(
-    target: RunningTarget, address: str, gamma: int | None
-) -> tuple[str, PairMeasurement | None]:
-    """The drafter's model, and its measurement at `gamma` if that is given."""
-    with closing(TargetSockets([address], target.secret)) as link:
-        trial = Trial(link, target.spec.tokenizer_fingerprint, target.vocabulary)
-        try:
-            reply = trial.greet()
-            if reply is None:
-                raise UsageError(
-                    f"{address} did not answer in {GREET_TIMEOUT_S:.0f} s. "
-                    "It is paused, overloaded or no drafter: see its log."
-                )
-            if isinstance(reply, Refusal):
-                raise UsageError(
-                    f"The drafter at {address} cannot draft for {target.spec.model}: {reply.reason}"
-                )
-            if reply.is_draining:
-                raise UsageError(
-                    f"The drafter at {address} is stopping. Attach it once it is back."
-                )
-            return reply.drafter.model, trial.measure(target.samples(), gamma) if gamma else None
-        finally:
-            trial.part()
 
 
 def _status(target: RunningTarget) -> Snapshot:

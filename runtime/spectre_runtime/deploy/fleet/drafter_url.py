@@ -1,6 +1,7 @@
 """From a drafter's HTTP URL to the address of its link."""
 
 import time
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import httpx
@@ -24,10 +25,6 @@ def is_url(address: str) -> bool:
     return address.strip().lower().startswith(("http://", "https://"))
 
 
-def same_url(one: str, other: str) -> bool:
-    return _normal(one) == _normal(other)
-
-
 def link_behind(url: str, api_key: str | None) -> str:
     host, status = link_host(url), _read_status(url, api_key)
     if status.role != "drafter" or not status.link:
@@ -46,8 +43,7 @@ def link_behind(url: str, api_key: str | None) -> str:
 
 
 def base_url(url: str) -> str:
-    """People paste an OpenAI base URL too."""
-    base = _normal(url)
+    base = normal_url(url)
     try:
         parts = urlsplit(base)
         is_valid = parts.hostname and parts.port != 0 and not set("@?# ") & set(base)
@@ -58,7 +54,8 @@ def base_url(url: str) -> str:
     return base
 
 
-def _normal(url: str) -> str:
+def normal_url(url: str) -> str:
+    """People paste an OpenAI base URL too."""
     return url.strip().rstrip("/").removesuffix("/v1").replace("//localhost:", "//127.0.0.1:")
 
 
@@ -71,11 +68,9 @@ def _read_status(url: str, api_key: str | None) -> _DrafterStatus:
         raise UsageError(f"No answer from {url} ({error}). Check the drafter's URL.") from None
     if code in KEY_REFUSED:
         raise UsageError(f"{url} refused the API key. Pass its own with --drafter-api-key.")
-    try:
-        if code == httpx.codes.OK:
+    if code == httpx.codes.OK:
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):
             return msgspec.json.decode(body, type=_DrafterStatus)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        pass
     raise UsageError(
         f"{url} gives no drafter's status (HTTP {code}). Start it with `spectre drafter` or with "
         "SPECTRE_DRAFT_LISTEN set, or give its link's address."
@@ -83,6 +78,7 @@ def _read_status(url: str, api_key: str | None) -> _DrafterStatus:
 
 
 def _get(url: str, api_key: str | None) -> tuple[int, bytes]:
+    """A caller chose this URL, so the reply is bounded in size and in time."""
     body, deadline = b"", time.monotonic() + TIMEOUT_S
     headers = auth_headers(api_key) | {"Accept-Encoding": "identity"}
     with httpx.stream("GET", url, headers=headers, timeout=TIMEOUT_S, trust_env=False) as response:

@@ -5,21 +5,23 @@ from concurrent.futures import ThreadPoolExecutor
 
 from spectre_runtime.deploy.supervision.runs import Run
 from spectre_runtime.link.transport.status_socket import listening_names, read_status
-from spectre_runtime.telemetry.drafter.report import DrafterReport, completed, own_home, read_report
+from spectre_runtime.telemetry.drafter.report import DrafterReport, own_home, read_report
 from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot
 from spectre_runtime.telemetry.record import WorkerRecord
 
 MOST_AT_ONCE = 32  # each frozen process takes a question's whole deadline
 
 
-def reporting_drafters() -> list[DrafterSnapshot]:
-    """This user's, under any SPECTRE_HOME."""
-    return [completed(report) for report in _reports()]
+def local_reports() -> list[DrafterReport]:
+    """Of this user's drafters, under any SPECTRE_HOME."""
+    with ThreadPoolExecutor(MOST_AT_ONCE) as pool:
+        reports = map(read_report, pool.map(read_status, listening_names()))
+        return sorted(filter(None, reports), key=lambda report: report.snapshot.url or "")
 
 
 def borrowed_drafters(any_home: bool = False) -> list[DrafterSnapshot]:
     """As with runs, a command picks by itself only among those of its own SPECTRE_HOME."""
-    chosen = (report for report in _reports() if any_home or report.home == own_home())
+    chosen = (report for report in local_reports() if any_home or report.home == own_home())
     return [report.snapshot for report in chosen if report.snapshot.borrowed]
 
 
@@ -32,12 +34,6 @@ def drafter_outline(run: Run, worker: WorkerRecord) -> DrafterSnapshot | None:
         time=time.time(),
         model=worker.model,
         url=worker.url,
-        pid=worker.process.pid if worker.process else None,
+        pid=worker.pid,
         link=worker.endpoint,
     )
-
-
-def _reports() -> list[DrafterReport]:
-    with ThreadPoolExecutor(MOST_AT_ONCE) as pool:
-        reports = map(read_report, pool.map(read_status, listening_names()))
-        return sorted(filter(None, reports), key=lambda report: report.snapshot.url or "")

@@ -6,20 +6,18 @@ It asks this user's own processes through their local sockets, so it needs no ke
 import socket
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import msgspec
 
 from spectre_runtime.consoles import read_local_status
-from spectre_runtime.deploy.fleet.local_drafters import MOST_AT_ONCE, reporting_drafters
-from spectre_runtime.deploy.supervision.runs import Run, live_runs
-from spectre_runtime.deploy.supervision.starts import pending_starts
-from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot, ServedTarget
+from spectre_runtime.deploy.fleet.local_drafters import MOST_AT_ONCE, local_reports
+from spectre_runtime.deploy.supervision.runs import Run, starts_and_live_runs
+from spectre_runtime.telemetry.drafter.report import completed
+from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot
 from spectre_runtime.telemetry.record import Role, WorkerRecord
-from spectre_runtime.telemetry.snapshot import Drafter
 
 
-class Member(msgspec.Struct, kw_only=True):
+class Member(msgspec.Struct):
     """Scripts depend on these names."""
 
     role: Role
@@ -39,109 +37,78 @@ class Member(msgspec.Struct, kw_only=True):
         return self.url or self.link or "unknown"
 
 
-class _Target(NamedTuple):
-    member: Member
-    drafters: Sequence[Drafter]
-
-
-class _Drafter(NamedTuple):
-    member: Member
-    targets: Sequence[ServedTarget]
+# A server on this machine, and the other ends of its links as it sees them.
+_Local = tuple[Member, list[Member]]
 
 
 def list_fleet() -> list[Member]:
     """Targets first, and on each side those of this machine first."""
-    runs = list({run.front.url: run for run in (*pending_starts(), *live_runs())}.values())
+    runs = list({run.front.url: run for run in starts_and_live_runs()}.values())
     with ThreadPoolExecutor(MOST_AT_ONCE) as pool:
-        reporting = pool.submit(reporting_drafters)
-        targets = list(pool.map(_target, (run for run in runs if run.front.role == "target")))
-    drafters = list(_drafters(runs, reporting.result()))
-    members = [member for member, _ in (*targets, *drafters)]
-    for target in targets:
-        for drafter in target.drafters:
-            listed = _listed(members, _seen_by_target(drafter))
-            if drafter.connected and listed.state == "silent":  # too old to have a status
-                listed.state = "ready"
-            _link(target.member, listed, drafter.connected)
-    for server in drafters:
-        for served in server.targets:
-            _link(_listed(members, _seen_by_drafter(served)), server.member, served.connected)
+        reports = pool.submit(local_reports)
+        servers = list(pool.map(_target, (run for run in runs if run.front.role == "target")))
+    servers += _drafters(runs, [completed(report) for report in reports.result()])
+    members = [member for member, _ in servers]
+    for member, peers in servers:
+        for peer in peers:
+            listed = _find_or_add(members, peer)
+            for one, other in ((member, listed), (listed, member)):
+                if peer.state == "connected" and other.name not in one.linked_to:
+                    one.linked_to.append(other.name)
     return sorted(members, key=lambda member: (member.role != "target", not member.local))
 
 
-def _target(run: Run) -> _Target:
+def _target(run: Run) -> _Local:
     phase = run.record.phase
     status = None if phase == "starting" else read_local_status(run.folder)
-    state = status.state if status else "silent"
-    member = _supervised(run.front, state if phase == "ready" else phase)
-    member.replicas = len(status.replicas) or 1 if status else None
     if status is None:
-        return _Target(member, [])
-    urls = {worker.endpoint: worker.url for worker in run.record.workers}
-    for drafter in status.drafters:
-        drafter.url = urls.get(drafter.endpoint, drafter.url)  # known before it has connected
-    return _Target(member, status.drafters)
+        return _supervised(run.front, "silent" if phase == "ready" else phase), []
+    member = _supervised(run.front, status.state if phase == "ready" else phase)
+    member.replicas = len(status.replicas) or 1
+    urls = {worker.endpoint: worker.url for worker in run.record.workers}  # even if not connected
+    return member, [
+        _peer("drafter", d.model, urls.get(d.endpoint, d.url), d.connected, d.endpoint)
+        for d in status.drafters
+    ]
 
 
-def _drafters(runs: Sequence[Run], reporting: Sequence[DrafterSnapshot]) -> Iterator[_Drafter]:
-    by_pid = {status.pid: status for status in reporting}
+def _drafters(runs: Sequence[Run], statuses: Sequence[DrafterSnapshot]) -> Iterator[_Local]:
+    by_pid = {status.pid: status for status in statuses}
     for run in runs:
         for worker in (worker for worker in run.record.workers if worker.role == "drafter"):
-            if worker.process and (status := by_pid.get(worker.process.pid)):
-                yield _Drafter(_supervised(worker, status.state), status.targets)
-            else:
-                yield _Drafter(_supervised(worker, _unreported_state(run, worker)), [])
-    for status in (status for status in reporting if status.borrowed):
-        member = Member(role="drafter", model=status.model, url=status.url, state=status.state)
-        member.pid, member.link, member.borrowed = status.pid, status.link, True
-        yield _Drafter(member, status.targets)
+            if worker.pid and (status := by_pid.get(worker.pid)):
+                yield _supervised(worker, status.state), _served_targets(status)
+            elif run.record.phase != "ready":
+                yield _supervised(worker, run.record.phase), []
+            else:  # it is loading or frozen, or waits for its restart
+                yield _supervised(worker, "silent" if worker.pid else "starting"), []
+    for s in (status for status in statuses if status.borrowed):
+        member = Member("drafter", s.model, s.url, s.state, pid=s.pid, link=s.link, borrowed=True)
+        yield member, _served_targets(s)
 
 
-def _unreported_state(run: Run, worker: WorkerRecord) -> str:
-    """It is loading or frozen, or too old to have a status."""
-    if run.record.phase != "ready" or worker is run.front:
-        return run.record.phase
-    return "silent" if worker.process else "starting"
+def _served_targets(status: DrafterSnapshot) -> list[Member]:
+    here = socket.gethostname()
+    return [_peer("target", t.model, t.url_from(here), t.connected) for t in status.targets]
 
 
 def _supervised(worker: WorkerRecord, state: str) -> Member:
-    member = Member(role=worker.role, model=worker.model, url=worker.url, state=state)
-    member.pid, member.link = worker.process.pid if worker.process else None, worker.endpoint
-    return member
-
-
-def _seen_by_target(drafter: Drafter) -> Member:
     return Member(
-        role="drafter",
-        model=drafter.model,
-        url=drafter.url,
-        state="connected" if drafter.connected else "disconnected",
-        local=False,
-        link=drafter.endpoint,
+        worker.role, worker.model, worker.url, state, pid=worker.pid, link=worker.endpoint
     )
 
 
-def _seen_by_drafter(target: ServedTarget) -> Member:
-    return Member(
-        role="target",
-        model=target.model,
-        url=target.url_from(socket.gethostname()),
-        state="connected" if target.connected else "disconnected",
-        local=False,
-    )
+def _peer(
+    role: Role, model: str | None, url: str | None, connected: bool, link: str | None = None
+) -> Member:
+    state = "connected" if connected else "disconnected"
+    return Member(role, model, url, state, local=False, link=link)
 
 
-def _listed(members: list[Member], seen: Member) -> Member:
-    """The member that is this one, which is added if there is none."""
+def _find_or_add(members: list[Member], peer: Member) -> Member:
     for member in members:
-        is_same = member.url == seen.url if seen.url else seen.link and member.link == seen.link
-        if member.role == seen.role and is_same:
+        is_same = member.url == peer.url if peer.url else peer.link and member.link == peer.link
+        if member.role == peer.role and is_same:
             return member
-    members.append(seen)
-    return seen
-
-
-def _link(target: Member, drafter: Member, is_connected: bool) -> None:
-    for one, other in ((target, drafter), (drafter, target)) if is_connected else ():
-        if other.name not in one.linked_to:
-            one.linked_to.append(other.name)
+    members.append(peer)
+    return peer

@@ -2,8 +2,7 @@
 
 import os
 import re
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -84,17 +83,6 @@ class LogReader:
             return []
         self._offset += len(whole + newline)
         return whole.decode(errors="replace").split("\n") if newline else []
-
-
-def follow(readers: dict[str, LogReader], alive: Callable[[], bool]) -> Iterator[tuple[str, str]]:
-    """Each new line with the name of its log, until the deployment ends."""
-    while True:
-        last_pass = not alive()
-        for name, reader in readers.items():
-            yield from ((name, line) for line in reader.new_lines())
-        if last_pass:
-            return
-        time.sleep(0.25)
 
 
 def _previous(path: Path) -> Path:

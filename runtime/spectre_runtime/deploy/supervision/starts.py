@@ -10,15 +10,12 @@ import psutil
 
 from spectre_runtime.deploy.planning.ports import http_url
 from spectre_runtime.deploy.settings import DrafterSettings, UpSettings
-from spectre_runtime.deploy.supervision.runs import CLAIM_FILE, Run, own_processes, runs_in_memory
+from spectre_runtime.deploy.supervision.runs import PENDING, new_record, own_processes
 from spectre_runtime.telemetry.record import (
-    DeploymentRecord,
     MemoryCopy,
-    Process,
     Role,
     WorkerRecord,
-    held_record,
-    open_files,
+    held_records,
     runs_folder,
 )
 
@@ -31,18 +28,9 @@ def announced(settings: UpSettings | DrafterSettings) -> Iterator[None]:
     role: Role = "target" if isinstance(settings, UpSettings) else "drafter"
     model = settings.target if isinstance(settings, UpSettings) else settings.model
     url = http_url(settings.host, settings.port)
-    record = DeploymentRecord(
-        phase="starting",
-        supervisor=Process(os.getpid(), psutil.Process().create_time()),
-        workers=[WorkerRecord(name=role, role=role, model=model, url=url)],
-    )
-    with closing(MemoryCopy("start")) as copy:
-        copy.write(runs_folder() / "start", record)
+    with closing(MemoryCopy(runs_folder() / PENDING)) as copy:
+        copy.write(new_record([WorkerRecord(name=role, role=role, model=model, url=url)]))
         yield
-
-
-def pending_starts() -> list[Run]:
-    return runs_in_memory("start")
 
 
 def await_announcements() -> list[int]:
@@ -59,17 +47,9 @@ def await_announcements() -> list[int]:
 
 def _will_announce(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
-        if time.time() - process.create_time() < 2 * ANNOUNCE_TIMEOUT_S:
-            return _is_start(process) and not _can_be_found(process.pid)
+        line = " ".join(process.cmdline())
+        if _START.search(line) and "--dry-run" not in line:
+            is_new = time.time() - process.create_time() < 2 * ANNOUNCE_TIMEOUT_S
+            in_python = os.path.basename(process.exe()).startswith("python")  # not its shell
+            return is_new and in_python and not held_records(process.pid)
     return False
-
-
-def _can_be_found(pid: int) -> bool:
-    has_run_folder = any(path.endswith(CLAIM_FILE) for path in open_files(pid))
-    return has_run_folder or held_record(pid, "start") is not None
-
-
-def _is_start(process: psutil.Process) -> bool:
-    line = " ".join(process.cmdline())
-    in_python = os.path.basename(process.exe()).startswith("python")  # not a shell around it
-    return in_python and bool(_START.search(line)) and "--dry-run" not in line

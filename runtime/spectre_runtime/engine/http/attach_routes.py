@@ -12,12 +12,12 @@ from fastapi.concurrency import run_in_threadpool
 
 from spectre_runtime.client import ATTACH_ROUTE, DETACH_ROUTE
 from spectre_runtime.deploy.fleet.attachment import RunningTarget, attach, detach
+from spectre_runtime.deploy.fleet.drafter_check import Sample
 from spectre_runtime.deploy.supervision.readiness import WARM_UP_PROMPTS, WARM_UP_TOKENS
 from spectre_runtime.engine.http.admin import admin_route, error_reply, json_reply, read_body
 from spectre_runtime.engine.sglang_api.generation import greedy_tokens, tokenizer_manager
 from spectre_runtime.engine.sglang_api.http_app import app
 from spectre_runtime.errors import SpectreError, UsageError
-from spectre_runtime.spec.sources.remote.trial import Sample
 from spectre_runtime.telemetry.attachment import DrafterAddress
 from spectre_runtime.worker_spec import LINK_SECRET_VARIABLE, TargetSpec
 

@@ -1,1 +1,1 @@
-"""ZMQ sockets."""
+"""The link's sockets, and the local ones on which a scheduler answers questions."""

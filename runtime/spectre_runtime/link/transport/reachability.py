@@ -1,6 +1,7 @@
 """Why a link cannot be made. ZMQ itself would only retry in silence."""
 
 import socket
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import zmq
@@ -9,69 +10,45 @@ from zmq.utils.monitor import recv_monitor_message
 from spectre_runtime.link.transport.sockets import dealer
 
 TIMEOUT_S = 3.0
-# ZMTP 3 greets with a signature, a version, and the name of its security mechanism.
-_SIGNATURE = b"\xff" + bytes(8) + b"\x7f"
-_MAJOR_VERSION = b"\x03"
-_VERSION_BYTES, _MECHANISM_BYTES = 2, 20
 _SAME_SECRET = "Start both with the same --link-secret-file or SPECTRE_LINK_SECRET."
 
 
 def link_fault(address: str, secret: str | None) -> str | None:
     """The cause and its remedy, or None if a connection gets through its handshake."""
     try:
-        with _connected(address) as stream:
-            mechanism = _mechanism(stream)
+        is_zmq = _greets_as_zmq(address)
     except OSError as error:
         return (
             f"Nothing listens at {address} ({error.strerror or error}). "
             "Give the drafter's --listen address, or its HTTP URL."
         )
-    if mechanism is None:
+    if not is_zmq:
         return (
             f"{address} does not answer as a drafter's link. "
             "If that is its HTTP port, write it as http://HOST:PORT."
         )
-    if not address.startswith("tcp://"):
+    if _shakes_hands(address, secret):
         return None
-    is_encrypted = mechanism == b"CURVE"
-    if is_encrypted != bool(secret):
-        has, lacks = ("drafter", "target") if is_encrypted else ("target", "drafter")
-        return f"{address}: the {has} has a link secret, and the {lacks} has none. {_SAME_SECRET}"
-    if secret and not _shakes_hands(address, secret):
+    if secret and not _shakes_hands(address, None):
         return f"The drafter at {address} has another link secret than the target. {_SAME_SECRET}"
-    return None
+    has, lacks = ("target", "drafter") if secret else ("drafter", "target")
+    return f"{address}: the {has} has a link secret, and the {lacks} has none. {_SAME_SECRET}"
 
 
-def _connected(address: str) -> socket.socket:
-    if address.startswith("tcp://"):
-        parts = urlsplit(address)
-        return socket.create_connection((parts.hostname, parts.port or 0), TIMEOUT_S)
-    stream = socket.socket(socket.AF_UNIX)
-    try:
+def _greets_as_zmq(address: str) -> bool:
+    """ZMQ speaks first, beginning with 0xFF, so another kind of server is sent nothing."""
+    parts, is_tcp = urlsplit(address), address.startswith("tcp://")
+    tcp_family = socket.AF_INET6 if address.startswith("tcp://[") else socket.AF_INET
+    with socket.socket(tcp_family if is_tcp else socket.AF_UNIX) as stream:
         stream.settimeout(TIMEOUT_S)
-        stream.connect(address.removeprefix("ipc://"))
-    except OSError:
-        stream.close()
-        raise
-    return stream
+        stream.connect((parts.hostname, parts.port) if is_tcp else address.removeprefix("ipc://"))
+        with suppress(OSError):
+            return stream.recv(1) == b"\xff"
+    return False
 
 
-def _mechanism(stream: socket.socket) -> bytes | None:
-    """ZMQ speaks first, so another kind of server is sent nothing."""
-    try:
-        with stream.makefile("rb") as incoming:
-            signature = incoming.read(len(_SIGNATURE))
-            if signature[:1] != _SIGNATURE[:1]:
-                return None
-            stream.sendall(_SIGNATURE + _MAJOR_VERSION)
-            rest = incoming.read(_VERSION_BYTES + _MECHANISM_BYTES)
-    except OSError:
-        return None
-    return rest[_VERSION_BYTES:].rstrip(b"\0") or None
-
-
-def _shakes_hands(address: str, secret: str) -> bool:
-    """A CURVE server closes the connection on a greeting that it cannot decrypt."""
+def _shakes_hands(address: str, secret: str | None) -> bool:
+    """A drafter hangs up unless both have the same secret, or neither has one."""
     outcomes = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
     with dealer(address, secret) as link, link.get_monitor_socket(outcomes) as monitor:
         link.connect(address)

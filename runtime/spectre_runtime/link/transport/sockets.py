@@ -103,10 +103,6 @@ class TargetSockets:
         for drafter, address in enumerate(addresses):
             self.open(drafter, address)
 
-    @property
-    def sockets(self) -> list[zmq.Socket]:
-        return list(self._sockets.values())
-
     def wake(self, poller: zmq.Poller) -> None:
         """Have `poller` report the frames of every drafter, those that are added later included."""
         self._pollers.append(poller)
