@@ -15,11 +15,11 @@ from rich.style import Style
 
 from spectre_cli.tui.charts import BRAILLE, DOTS, EIGHTHS
 from spectre_cli.tui.frame import draw_frame
+from spectre_cli.tui.history import History
 from spectre_cli.tui.lines import Line
 from spectre_cli.tui.palette import BACKGROUND, FOREGROUND
-from spectre_cli.tui.view import WINDOWS, Controls, Link, Past
+from spectre_cli.tui.view import WINDOWS, Controls, FeedState
 from spectre_runtime.errors import SpectreError
-from spectre_runtime.telemetry.history import History
 from spectre_runtime.telemetry.recording import Recording
 
 FONT_SIZE, CELL_WIDTH, CELL_HEIGHT, MARGIN = 20, 12, 24, 16
@@ -77,10 +77,10 @@ def main() -> None:
         first = first or snapshot
         if snapshot.time - first.time > options.at:
             break
-        history.add(snapshot)
-    link = Link(first.target.url or options.recording.name)
+        history = history.extended(snapshot)
+    feed = FeedState(first.target.url or options.recording.name)
     controls = Controls(window_s=WINDOWS[options.window])
-    lines = draw_frame(Past.of(history), link, controls, width, height)
+    lines = draw_frame(history, feed, controls, width, height)
     paint(lines, width).save(options.picture, optimize=True)
 
 

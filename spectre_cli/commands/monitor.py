@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from spectre_cli.deployment.connect import ApiKeyOption, UrlOption, connect_to_any
+from spectre_cli.reports.printing import stdout
 from spectre_runtime.errors import UsageError
 
 FASTEST_REPLAY = 1000
@@ -43,11 +44,12 @@ def monitor(
     if speed is not None and not 0 < speed <= FASTEST_REPLAY:
         raise UsageError(f"--speed cannot be {speed:g}. Use above 0 and up to {FASTEST_REPLAY}.")
 
-    from spectre_cli.tui.launch import Output, controls_for_terminal, play, watch
+    from spectre_cli.tui.launch import play, watch
+    from spectre_cli.tui.view import WINDOWS, Controls
 
-    controls = controls_for_terminal(window, ascii_only)
-    output = Output(once, as_json)
+    ascii_only = ascii_only or not stdout.encoding.startswith("utf")
+    controls = Controls(WINDOWS[window], ascii_only, read_only)
     if replay:
-        play(replay, speed or 1.0, controls, output)
+        play(replay, speed or 1.0, controls, once, as_json)
     else:
-        watch(connect_to_any(url, api_key), record, read_only, controls, output)
+        watch(connect_to_any(url, api_key), record, controls, once, as_json)

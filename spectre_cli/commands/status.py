@@ -10,13 +10,12 @@ from spectre_cli.deployment.connect import (
     find_run,
     same_server,
 )
-from spectre_cli.reports.drafter_status import show_drafter_status
 from spectre_cli.reports.printing import print_json
 from spectre_cli.reports.status import show_status
 from spectre_runtime.client import UnreachableError
 from spectre_runtime.deploy.fleet.local_drafters import drafter_outline
 from spectre_runtime.deploy.supervision.runs import live_runs
-from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, DrafterSnapshot
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot
 
 
 def status(
@@ -32,8 +31,6 @@ def status(
             snapshot = outline
     if as_json:
         print_json(snapshot)
-    elif isinstance(snapshot, DrafterSnapshot):
-        show_drafter_status(snapshot)
     else:
         show_status(snapshot)
 

@@ -1,10 +1,12 @@
 """What `status` and the monitor both say: which figures are old, and which drafters are out."""
 
-from collections.abc import Sequence
-
-from spectre_cli.tui.figures import duration
+from spectre_cli.reports.figures import duration
 from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot, ServedTarget
-from spectre_runtime.telemetry.snapshot import OLD_AFTER_S, Drafter, Snapshot, Speculation
+from spectre_runtime.telemetry.snapshot import Drafter, Snapshot, SourceTotals, Totals
+
+OLD_AFTER_S = 10.0  # a figure that no round has renewed for so long is shown as old
+# The estimated speed-up wobbles around 1 in plain rounds, which is no cause for alarm.
+SLOWER_BELOW, FASTER_ABOVE = 0.95, 1.05
 
 
 def old_measurements(now: Snapshot) -> str | None:
@@ -19,13 +21,9 @@ def old_rounds(now: Snapshot) -> str | None:
     return _old(now.time - now.recent_rounds[-1].time)
 
 
-def lookup_state(now: Speculation) -> str | None:
-    """None for an older target, which has no lookup."""
-    if now.lookup is None:
-        return None
-    if now.uses_lookup:
-        return "on"
-    return f"not used in mode {now.mode}" if now.lookup else "off"
+def drafting_sources(totals: Totals) -> dict[str, SourceTotals]:
+    """The sources that have had a draft verified, by name."""
+    return {name: source for name, source in totals.by_source.items() if source.drafted}
 
 
 def is_drafting(drafter: Drafter) -> bool:
@@ -33,18 +31,17 @@ def is_drafting(drafter: Drafter) -> bool:
 
 
 def is_out(drafter: Drafter) -> bool:
-    """A stop that it has announced is no fault."""
+    """Unavailable without having announced a stop."""
     return not (is_drafting(drafter) or drafter.draining)
 
 
 def why_degraded(now: Snapshot) -> str | None:
-    silent = [number for number, each in enumerate(now.replicas) if each.state == "silent"]
+    silent = [number for number, each in enumerate(now.replicas) if not each.is_reporting]
     if len(silent) > 1:
         return f"{len(silent)} of {len(now.replicas)} replicas are silent"
-    return f"replica {silent[0]} is silent" if silent else drafters_out(now.drafters)
-
-
-def drafters_out(drafters: Sequence[Drafter]) -> str | None:
+    if silent:
+        return f"replica {silent[0]} is silent"
+    drafters = now.drafters
     out = [(number, each) for number, each in enumerate(drafters, 1) if is_out(each)]
     if len(out) != 1:
         return f"{len(out)} of {len(drafters)} drafters are out" if out else None
@@ -56,7 +53,7 @@ def drafters_out(drafters: Sequence[Drafter]) -> str | None:
 
 
 def target_place(target: ServedTarget, drafter: DrafterSnapshot) -> str:
-    place = target.url_from(drafter.host) or "(an older release, which gives no name)"
+    place = target.url_from(drafter.host) or "(unnamed)"
     return place if target.replica is None else f"{place} replica {target.replica}"
 
 

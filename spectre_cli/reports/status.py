@@ -1,94 +1,133 @@
-"""A snapshot in a few lines of text."""
+"""A target's or a drafter's snapshot in a few lines of text."""
 
-from spectre_cli.reports.notes import lookup_state, old_measurements, old_rounds, why_degraded
-from spectre_cli.reports.rows import SHOWN_EVENTS as SHOWN_EVENTS
-from spectre_cli.reports.rows import known, native_load, row, show_events, show_state
-from spectre_runtime.telemetry.snapshot import Drafter, Snapshot, Speculation, Totals
+from spectre_cli.reports import notes
+from spectre_cli.reports.printing import plain_text, say
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, DrafterSnapshot
+from spectre_runtime.telemetry.snapshot import NativeLoad, Replica, Snapshot, Speculation, Target
+
+SHOWN_EVENTS = 3
 
 
-def show_status(snapshot: Snapshot) -> None:
-    target, now = snapshot.target, snapshot.speculation
-    cause = why_degraded(snapshot) if snapshot.state == "degraded" else None
-    show_state(snapshot.state, cause)
-    row("target", target.model, target.url, target.pid and f"pid {target.pid}")
-    row(
-        "",
-        f"{known(target.running)} running, {known(target.queued)} queued",
-        f"{known(target.tokens_per_s, '.1f')} tokens/s",
-        f"KV {known(target.kv_tokens, ',')} of {known(target.kv_capacity, ',')}",
-    )
-    for number, replica in enumerate(snapshot.replicas):
-        row(
-            f"replica {number}",
-            replica.state,
-            f"{known(replica.running)} running, {known(replica.queued)} queued",
-            f"{known(replica.tokens_per_s, '.1f')} tokens/s",
-            f"{known(replica.accepted, ',')} drafts accepted",
-        )
-    for drafter in snapshot.drafters:
-        _show_drafter(drafter)
-    if not snapshot.drafters:
-        row("drafter", "none")
-    if lookup := lookup_state(now):
-        row("lookup", lookup)
-    last = now.last_round and f"last round {now.last_round}"
-    row("mode", now.mode, f"γ {now.gamma}", last, now.reason and f"({now.reason})")
-    row("measured", measurements(now), _marked(old_measurements(snapshot)))
-    if now.speedup:
-        speedup = f"about {now.speedup:.2f}× plain decoding"
-        row("speed-up", speedup, now.limit, _marked(old_rounds(snapshot)))
-    elif now.limit:
-        row("limit", now.limit)
-    for fallback in (*now.fallbacks, *(f for d in snapshot.drafters for f in d.fallbacks)):
-        row("fallback", fallback)
-    _show_totals(snapshot.totals)
-    show_events(snapshot.events, snapshot.time)
+def show_status(now: AnySnapshot) -> None:
+    cause = isinstance(now, Snapshot) and now.state == "degraded" and notes.why_degraded(now)
+    style = "bold green" if now.state == "ready" else "bold yellow"
+    _row("state", f"{now.state}: {cause}" if cause else now.state, style=style)
+    if isinstance(now, DrafterSnapshot):
+        _show_drafter(now)
+    else:
+        _show_servers(now)
+        _show_speculation(now)
+        _show_totals(now)
+    for event in now.events[-SHOWN_EVENTS:]:
+        _row("event", f"{max(now.time - event.time, 0):.0f} s ago", event.text)
 
 
 def measurements(now: Speculation) -> str:
     return (
-        f"T_D {known(now.t_draft_ms, '.1f')} ms  T_T {known(now.t_target_ms, '.1f')} ms  "
-        f"L {known(now.accept_length, '.2f')}  r* {known(now.r_star, '.2f')}  "
-        f"r {known(now.rollback_ratio, '.2f')}"
+        f"T_D {_known(now.t_draft_ms, '.1f')} ms  T_T {_known(now.t_target_ms, '.1f')} ms  "
+        f"L {_known(now.accept_length, '.2f')}  r* {_known(now.r_star, '.2f')}  "
+        f"r {_known(now.rollback_ratio, '.2f')}"
     )
 
 
-def _marked(note: str | None) -> str | None:
-    return note and f"({note})"
+def _show_servers(now: Snapshot) -> None:
+    target = now.target
+    _row("target", target.model, target.url, target.pid and f"pid {target.pid}")
+    _row("", _load(target, "  "), f"KV {_known(target.kv_tokens)} of {_known(target.kv_capacity)}")
+    for number, replica in enumerate(now.replicas):
+        accepted = f"{_known(replica.accepted)} drafts accepted"
+        _row(f"replica {number}", replica.state, _load(replica, "  "), accepted)
+    for drafter in now.drafters:
+        where = f"pid {drafter.pid}" if drafter.pid else drafter.endpoint
+        _row("drafter", drafter.model, drafter.url, where)
+        if drafter.draining:
+            _row("", "stopping" if drafter.connected else "stopped")
+        elif not drafter.connected:
+            _row("", "not connected", drafter.refusal)
+        else:
+            kv = f"draft KV {_known(drafter.draft_kv_tokens)}"
+            _row("", f"breaker {drafter.breaker}", kv, f"native: {_load(drafter.native)}")
+    if not now.drafters:
+        _row("drafter", "none")
 
 
-def _show_drafter(drafter: Drafter) -> None:
-    where = f"pid {drafter.pid}" if drafter.pid else drafter.endpoint
-    row("drafter", drafter.model, drafter.url, where)
-    if drafter.draining:
-        row("", "stopping" if drafter.connected else "stopped")
-        return
-    if not drafter.connected:
-        row("", "not connected", drafter.refusal)
-        return
-    row(
-        "",
-        f"breaker {drafter.breaker}",
-        f"draft KV {known(drafter.draft_kv_tokens, ',')}",
-        f"native: {native_load(drafter.native)}",
-    )
+def _show_speculation(snapshot: Snapshot) -> None:
+    now = snapshot.speculation
+    if now.lookup is not None:
+        unused = f"not used in mode {now.mode}" if now.lookup else "off"
+        _row("lookup", "on" if now.uses_lookup else unused)
+    last = now.last_round and f"last round {now.last_round}"
+    _row("mode", now.mode, f"γ {now.gamma}", last, note=now.reason)
+    _row("measured", measurements(now), note=notes.old_measurements(snapshot))
+    if now.speedup:
+        speedup = f"about {now.speedup:.2f}× plain decoding"
+        _row("speed-up", speedup, now.limit, note=notes.old_rounds(snapshot))
+    elif now.limit:
+        _row("limit", now.limit)
+    for fallback in (*now.fallbacks, *(f for d in snapshot.drafters for f in d.fallbacks)):
+        _row("fallback", fallback)
 
 
-def _show_totals(totals: Totals) -> None:
-    row("rounds", *(f"{count:,} {kind}" for kind, count in totals.rounds.items()))
-    row(
+def _show_totals(now: Snapshot) -> None:
+    totals = now.totals
+    _row("rounds", *(f"{count:,} {kind}" for kind, count in totals.rounds.items()))
+    _row(
         "totals",
         f"{totals.tokens:,} tokens",
         f"{totals.accepted:,} of {totals.drafted:,} drafts accepted",
         f"{totals.missed_replies:,} missed and {totals.stale_replies:,} stale replies",
     )
-    for name, source in totals.by_source.items():
-        if source.drafted:
-            row(
-                "",
-                f"{name + ':':<7} {source.accepted:,} of {source.drafted:,} accepted",
-                totals.tokens and f"{source.accepted / totals.tokens:.0%} of all tokens",
-                name == "lookup" and f"{totals.lookup_rounds:,} lookup-only rounds",
-            )
+    for name, source in notes.drafting_sources(totals).items():
+        _row(
+            "",
+            f"{name + ':':<7} {source.accepted:,} of {source.drafted:,} accepted",
+            totals.tokens and f"{source.accepted / totals.tokens:.0%} of all tokens",
+            name == "lookup" and f"{totals.lookup_rounds:,} lookup-only rounds",
+        )
     if totals.plain_requests:
-        row("undrafted", *(f"{count:,} for {why}" for why, count in totals.plain_requests.items()))
+        _row("undrafted", *(f"{count:,} for {why}" for why, count in totals.plain_requests.items()))
+
+
+def _show_drafter(now: DrafterSnapshot) -> None:
+    draft, native, cost = now.draft, now.native, now.native_cost
+    _row("drafter", now.model, now.url, now.pid and f"pid {now.pid}", now.borrowed and "borrowed")
+    _row("link", now.link or "?")
+    for target in now.targets:
+        silence = not target.connected and f"silent for {target.silent_s:.0f} s"
+        _row(f"target {target.number}", target.model, notes.target_place(target, now), silence)
+        _row(
+            "",
+            f"{target.requests} requests",
+            f"{target.steps_per_s:.1f} steps/s",
+            f"{target.time_share:.0%} of the time",
+            f"{target.totals.steps:,} steps in all",
+            target.totals.refusals and f"{target.totals.refusals:,} requests refused",
+        )
+    if not now.targets:
+        _row("target", "none")
+    kv = f"KV {_known(draft.kv_tokens)} of at most {_known(draft.kv_limit)}"
+    _row("drafting", f"{_known(draft.time_share, '.0%')} of the time", kv)
+    kv = f"KV {_known(native.kv_tokens)} of {_known(now.kv_capacity)}"
+    _row("native", _load(native), f"{_known(native.time_share, '.0%')} of the time", kv)
+    if cost.slowdown is None:
+        _row("cost", "no native steps lately")
+    else:
+        waits = f"a native step waits {_known(cost.delay_ms, '.1f')} ms for drafts"
+        _row("cost", f"{waits}, and so takes {cost.slowdown:.2f}× as long")
+    for fallback in now.fallbacks:
+        _row("fallback", fallback)
+
+
+def _row(label: str, *cells: object, note: str | None = None, style: str | None = None) -> None:
+    """Empty cells are left out."""
+    shown = (plain_text(str(cell)) for cell in (*cells, note and f"({note})") if cell)
+    say(f"{label:<10} " + "  ".join(shown), style)
+
+
+def _known(value: float | None, spec: str = ",") -> str:
+    return "?" if value is None else format(value, spec)
+
+
+def _load(load: Target | Replica | NativeLoad, between: str = ", ") -> str:
+    requests = f"{_known(load.running)} running, {_known(load.queued)} queued"
+    return f"{requests}{between}{_known(load.tokens_per_s, '.1f')} tokens/s"

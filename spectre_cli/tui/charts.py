@@ -1,15 +1,16 @@
 """Bars, traces and meters, drawn in characters."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from rich.style import Style
 
-from spectre_cli.tui.lines import Cell, Line, from_cells, text
+from spectre_cli.tui.lines import Line, from_cells, text
 from spectre_cli.tui.palette import FAINT, shaded
 
 Series = Sequence[float | None]
+Cell = tuple[str, Style | None]
 
 EIGHTHS = " ▁▂▃▄▅▆▇█"
 BLANK: Cell = (" ", None)
@@ -18,11 +19,9 @@ BRAILLE = 0x2800
 DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))
 
 
-@dataclass(frozen=True)
-class Trace:
+class Trace(NamedTuple):
     values: Series  # two for each cell
     style: Style
-    mark: str = "*"  # stands in for the dots in ASCII
     dashed: bool = False
 
 
@@ -53,16 +52,16 @@ def bars(values: Series, top: float, height: int, style: Style | Sequence[Style]
     ]
 
 
-def traces(
-    drawn: Sequence[Trace], top: float, width: int, height: int, ascii_only: bool
-) -> list[Line]:
+def traces(drawn: Sequence[Trace], top: float, height: int, ascii_only: bool) -> list[Line]:
     """Lines of braille dots. Where two share a cell, it has the later one's colour."""
-    grid = [[BLANK] * width for _ in range(height)]
+    grid = [[BLANK] * (len(drawn[0].values) // 2) for _ in range(height)]
     lit: dict[tuple[int, int], int] = {}
     for trace in drawn:
-        for (row, column), own in _dots(trace, top, height).items():
-            dots = lit[row, column] = lit.get((row, column), 0) | own
-            grid[row][column] = (trace.mark if ascii_only else chr(BRAILLE + dots), trace.style)
+        mark = "-" if trace.dashed else "*"
+        for x, y in _dots(trace, top, 4 * height):
+            row, column = y // 4, x // 2
+            bits = lit[row, column] = lit.get((row, column), 0) | DOTS[x % 2][y % 4]
+            grid[row][column] = (mark if ascii_only else chr(BRAILLE + bits), trace.style)
     return [from_cells(row) for row in grid]
 
 
@@ -79,18 +78,15 @@ def meter(parts: Sequence[tuple[float | None, str, Style]], width: int) -> Line:
     return line + text("·" * (width - used), FAINT)
 
 
-def _dots(trace: Trace, top: float, height: int) -> dict[tuple[int, int], int]:
-    cells: dict[tuple[int, int], int] = {}
+def _dots(trace: Trace, top: float, height: int) -> Iterator[tuple[int, int]]:
+    """A solid trace joins each value to the one before it."""
     before = None
     for x, value in enumerate(trace.values):
-        y = None if value is None else round((1 - _share(value, top)) * (height * 4 - 1))
+        y = None if value is None else round((1 - _share(value, top)) * (height - 1))
         if y is not None and not (trace.dashed and x // 2 % 2):
             start = y if before is None or trace.dashed else before
-            for dot in range(min(start, y), max(start, y) + 1):
-                place = (dot // 4, x // 2)
-                cells[place] = cells.get(place, 0) | DOTS[x % 2][dot % 4]
+            yield from ((x, dot) for dot in range(min(start, y), max(start, y) + 1))
         before = y
-    return cells
 
 
 def _share(value: float, top: float) -> float:

@@ -2,48 +2,73 @@
 
 import textwrap
 
-from rich.segment import Segment
-
-from spectre_cli.tui.ascii import to_ascii
+from spectre_cli.reports.figures import clock, duration, model_name
+from spectre_cli.tui import lines as ln
+from spectre_cli.tui.history import History
 from spectre_cli.tui.layout import draw_panels
-from spectre_cli.tui.lines import Line, centred, text
-from spectre_cli.tui.margins import footer, header
-from spectre_cli.tui.palette import MUTED
-from spectre_cli.tui.panels.body import greyed
-from spectre_cli.tui.view import Controls, DrafterView, Link, Past, View
-from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot
+from spectre_cli.tui.lines import Line, muted, text
+from spectre_cli.tui.palette import ACCENT, BOLD, REVERSE, WARN
+from spectre_cli.tui.verdict import verdict_line
+from spectre_cli.tui.view import Controls, FeedState, View
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, DrafterSnapshot
 
 LEAST_WIDTH, LEAST_HEIGHT = 60, 22
+LOADING = "A server that is loading its models answers in a minute or a few."
 
 
-def draw_frame(past: Past, link: Link, controls: Controls, width: int, height: int) -> list[Line]:
-    """Exactly `height` lines of `width` cells."""
-    above = header(past.latest, link, controls, width)
-    body = _body(past, link, controls, width, height - len(above) - 1, height)
-    of_drafter = isinstance(past.latest, DrafterSnapshot)
-    lines = [*above, *body, footer(link, controls, width, of_drafter)][:height]
-    if not controls.colour:
-        lines = [list(Segment.remove_color(line)) for line in lines]
-    return [to_ascii(line) for line in lines] if controls.ascii_only else lines
-
-
-def _body(
-    past: Past, link: Link, controls: Controls, width: int, rows: int, height: int
+def draw_frame(
+    history: History, feed: FeedState, controls: Controls, width: int, height: int
 ) -> list[Line]:
-    if past.latest is None:
-        waiting = "A server that is loading its models answers in a minute or a few."
-        return _message([link.problem or "", "", waiting], width, rows)
-    if width < LEAST_WIDTH or height < LEAST_HEIGHT:
-        return _message([f"The panels need {LEAST_WIDTH}×{LEAST_HEIGHT} or more."], width, rows)
-    if isinstance(past.latest, DrafterSnapshot):
-        panels = draw_panels(DrafterView(past.latest, past, controls), width, rows)
+    """Exactly `height` lines of `width` cells."""
+    now, rows = history.latest, max(0, height - 3)
+    if now is None:
+        problem = textwrap.wrap(feed.problem or "", max(1, width - 4))
+        body = ln.centred([*problem, "", *textwrap.wrap(LOADING, max(1, width - 4))], width, rows)
+    elif width < LEAST_WIDTH or height < LEAST_HEIGHT:
+        body = ln.centred([f"The panels need {LEAST_WIDTH}×{LEAST_HEIGHT} or more."], width, rows)
     else:
-        panels = draw_panels(View(past.latest, past, controls), width, rows)
-    if link.silent_s is None:
-        return panels
-    return greyed(panels)
+        body = draw_panels(View(now, history, controls), width, rows)
+    paused = text(" PAUSED ", WARN + REVERSE) + text(" ") if controls.paused else []
+    lines = [
+        ln.spread(paused + verdict_line(now, feed), text("spectre", ACCENT + BOLD), width),
+        _server(now, feed, width) if now else ln.fit([], width),
+        *(body if feed.silent_s is None else ln.greyed(body)),
+        _footer(feed, controls, width, isinstance(now, DrafterSnapshot)),
+    ][:height]
+    return list(map(ln.in_ascii, lines)) if controls.ascii_only else lines
 
 
-def _message(paragraphs: list[str], width: int, height: int) -> list[Line]:
-    wrapped = [textwrap.wrap(each, max(1, width - 4)) or [""] for each in paragraphs]
-    return centred([text(line, MUTED) for each in wrapped for line in each], width, max(0, height))
+def _server(now: AnySnapshot, feed: FeedState, width: int) -> Line:
+    time = muted(clock(now.time))
+    room = width - ln.width_of(time) - 2
+    if isinstance(now, DrafterSnapshot):
+        model, role = now.model, [text("borrowed " * now.borrowed + "drafter", ACCENT + BOLD)]
+    else:
+        model, role = now.target.model, [ln.labelled("mode", now.speculation.mode, ACCENT + BOLD)]
+        role += [muted(f"{len(now.replicas)} replicas")] if now.replicas else []
+    name = ln.clip(text(model_name(model), BOLD), room // 2)
+    uptime = muted(f"up {duration(now.time - now.started)}") if now.started else []
+    facts = ln.listed([name, *role, uptime, muted(feed.source)], room)
+    return ln.spread(text(" ") + facts, time, width)
+
+
+def _footer(feed: FeedState, controls: Controls, width: int, of_drafter: bool) -> Line:
+    activity = ln.clip(text(feed.activity or "", ACCENT), width // 3)
+    if message := controls.notice or feed.warning:
+        return ln.spread(text(f" {message}", WARN + BOLD), activity, width)
+    can_change = not (controls.read_only or of_drafter)
+    keys = [
+        _key("q", "quit"),
+        _key("?", "help"),
+        _key("p", "resume" if controls.paused else "pause"),
+        _key("w", f"window {duration(controls.window_s)}"),
+        _key("m", "mode") if can_change else [] if of_drafter else muted("read-only"),
+        _key("0-9", "zoom") if controls.zoom is None else _key("esc", "back"),
+        *([_key("a", "attach"), _key("d", "detach")] if can_change else []),
+    ]
+    room = width - ln.width_of(activity) - 2
+    return ln.spread(text(" ") + ln.listed(keys, room, "  "), activity, width)
+
+
+def _key(key: str, meaning: str) -> Line:
+    return text(key, ACCENT + BOLD) + muted(f" {meaning}")

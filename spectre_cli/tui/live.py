@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 
-from spectre_cli.tui.view import STALE_AFTER_S, Link
+from spectre_cli.tui.view import STALE_AFTER_S, FeedState
 from spectre_runtime.client import Client, UnreachableError
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot
@@ -44,9 +44,9 @@ class LiveFeed:
             raise error
         return [self._untaken.popleft() for _ in range(len(self._untaken))]
 
-    def link(self) -> Link:
+    def state(self) -> FeedState:
         silent_s, error, writer = time.monotonic() - self._heard_at, self._error, self._writer
-        return Link(
+        return FeedState(
             source=self._client.url,
             silent_s=int(silent_s) if silent_s > STALE_AFTER_S else None,
             problem=str(error) if error else None,

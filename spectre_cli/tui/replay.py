@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from spectre_cli.tui.view import STALE_AFTER_S, Link
+from spectre_cli.tui.view import STALE_AFTER_S, FeedState
 from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot
 from spectre_runtime.telemetry.recording import Recording
 
@@ -43,9 +43,9 @@ class ReplayFeed:
         self._played_s = 0.0
         return due
 
-    def link(self) -> Link:
+    def state(self) -> FeedState:
         silent, ended = self._played_s > STALE_AFTER_S, self._next is None
-        return Link(
+        return FeedState(
             source=self._recording.path.name,
             silent_s=int(self._played_s) if silent else None,
             problem="Nothing was recorded at this time." if silent else None,

@@ -2,28 +2,37 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
+from typing import Generic, Protocol, TypeVar
 
-from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, DrafterSnapshot
-from spectre_runtime.telemetry.history import History, Sample
-from spectre_runtime.telemetry.snapshot import Event, Round, Snapshot
+from spectre_cli.tui.history import History, Sample
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot
 
 WINDOWS = {"1m": 60, "5m": 300, "15m": 900, "1h": 3600}
 STALE_AFTER_S = 4.0
 
+Shown = TypeVar("Shown", bound=AnySnapshot, covariant=True)
+
 
 @dataclass(frozen=True)
-class Link:
-    """How a feed stands with its source."""
-
+class FeedState:
     source: str
     silent_s: int | None = None  # set once the figures are stale
     problem: str | None = None  # why nothing comes
     activity: str | None = None  # recording or replaying, in a few words
     warning: str | None = None  # about the recording
+
+
+class Feed(Protocol):
+    """Where snapshots come from: a server, or a recording."""
+
+    def take(self, paused: bool = False) -> list[AnySnapshot]:
+        """The snapshots since the last call. It does not wait."""
+
+    def state(self) -> FeedState: ...
 
 
 @dataclass(frozen=True)
@@ -32,40 +41,21 @@ class Controls:
 
     window_s: int = WINDOWS["1m"]
     ascii_only: bool = False
-    colour: bool = True
     read_only: bool = False
     paused: bool = False
     zoom: int | None = None  # the number of the panel that fills the screen
     notice: str | None = None  # the answer to the last key
 
 
-@dataclass(frozen=True)
-class Past:
-    """A history as it stood at one moment, so that a paused screen can still be redrawn."""
+class View(Generic[Shown]):
+    """The latest snapshot, and the samples of the chosen window."""
 
-    latest: AnySnapshot | None
-    samples: Sequence[Sample]
-    rounds: Sequence[Round]
-    events: Sequence[Event]
-
-    @classmethod
-    def of(cls, history: History) -> "Past":
-        events = sorted(history.events, key=lambda event: event.time)
-        return cls(history.latest, list(history.samples), list(history.rounds), events)
-
-
-@dataclass
-class AnyView:
-    now: AnySnapshot
-    past: Past
-    controls: Controls
-    _columns: dict[int, list[Sequence[Sample]]] = field(default_factory=dict)
-
-    @cached_property
-    def window(self) -> Sequence[Sample]:
-        return self.past.samples[
-            bisect_right(self._times, self.now.time - self.controls.window_s) :
-        ]
+    def __init__(self, now: Shown, history: History, controls: Controls) -> None:
+        self.now, self.history, self.controls = now, history, controls
+        self._times = [sample.time for sample in history.samples]
+        self._window = history.samples[bisect_right(self._times, now.time - controls.window_s) :]
+        self.gains = total_gains(self._window)
+        self._columns: dict[int, list[Sequence[Sample]]] = {}
 
     def columns(self, width: int) -> list[Sequence[Sample]]:
         """The window's samples in `width` equal stretches of time, oldest first."""
@@ -77,32 +67,30 @@ class AnyView:
             self._columns[width] = [self._between(*pair) for pair in pairwise(edges)]
         return self._columns[width]
 
-    def series(self, width: int, read: Callable[[Sample], float | None]) -> list[float | None]:
+    def series(self, name: str, width: int) -> list[float | None]:
         """A figure's mean in each column."""
-        known = ([v for v in map(read, column) if v is not None] for column in self.columns(width))
+        known = (_known(name, column) for column in self.columns(width))
         return [sum(values) / len(values) if values else None for values in known]
 
-    def peak(self, read: Callable[[Sample], float | None]) -> float | None:
-        return max((value for value in map(read, self.window) if value is not None), default=None)
-
-    @cached_property
-    def _times(self) -> list[float]:
-        return [sample.time for sample in self.past.samples]
+    def peak(self, name: str) -> float | None:
+        return max(_known(name, self._window), default=None)
 
     def _between(self, start: float, end: float) -> Sequence[Sample]:
-        samples = self.past.samples
+        samples = self.history.samples
         first, after = bisect_right(self._times, start), bisect_right(self._times, end)
         if first < after:
             return samples[first:after]
         # A column narrower than a poll shows the sample that covers its time.
-        return [each for each in samples[first : first + 1] if each.time - each.work.seconds < end]
+        return [s for s in samples[first : first + 1] if s.time - s.gains.get("seconds", 0) < end]
 
 
-@dataclass
-class View(AnyView):
-    now: Snapshot
+def total_gains(samples: Sequence[Sample]) -> defaultdict[str, float]:
+    totals: defaultdict[str, float] = defaultdict(float)
+    for sample in samples:
+        for name, gain in sample.gains.items():
+            totals[name] += gain
+    return totals
 
 
-@dataclass
-class DrafterView(AnyView):
-    now: DrafterSnapshot
+def _known(name: str, samples: Sequence[Sample]) -> list[float]:
+    return [value for sample in samples if (value := sample.figures.get(name)) is not None]

@@ -1,28 +1,172 @@
-"""A snapshot as Prometheus families."""
+"""A snapshot as Prometheus families.
+
+The tables give each metric's name, field and help, under the path to the struct that has the field.
+A name that ends in `_total` is a counter. Milliseconds become seconds, and None is left out.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import get_args
+from typing import Any, get_args
 
-from prometheus_client.core import Metric
+from msgspec.structs import asdict
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from spectre_runtime.telemetry.drafter.metrics import drafter_families
-from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, DrafterSnapshot
-from spectre_runtime.telemetry.families import Labels as Labels
-from spectre_runtime.telemetry.families import Row as Row
-from spectre_runtime.telemetry.families import choice, counters, gauge, gauges, in_seconds
-from spectre_runtime.telemetry.snapshot import (
-    BreakerState,
-    Device,
-    Drafter,
-    Replica,
-    Snapshot,
-    Speculation,
-    State,
-    Target,
-    Totals,
-)
+from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot
+from spectre_runtime.telemetry.snapshot import BreakerState, Seconds, State
 from spectre_runtime.tuning import MODES, ROUND_KINDS
+
+Table = dict[str, dict[str, tuple[str, str]]]
+Labels = dict[str, Any]
+
+_COMMON: Table = {
+    "": {
+        "state": ("state", "The deployment's state: 1 for the current one"),
+        "start_time_seconds": ("started", "When the server started, as Unix time"),
+    },
+    "devices": {
+        "device_load_ratio": ("load", "Share of time busy"),
+        "device_memory_used_bytes": ("memory_used", "Memory in use"),
+        "device_memory_capacity_bytes": ("memory_total", "Memory in all"),
+        "device_power_watts": ("power_w", "Power drawn"),
+    },
+}
+_TARGET: Table = {
+    "": {"speculation_age_seconds": ("speculation_age", "Time since the last round with drafts")},
+    "target": {
+        "target_info": ("model", "The target's model"),
+        "target_running_requests": ("running", "Requests in the batch"),
+        "target_queued_requests": ("queued", "Requests waiting for the batch"),
+        "target_kv_tokens": ("kv_tokens", "KV tokens held by requests"),
+        "target_kv_capacity_tokens": ("kv_capacity", "Size of the KV pool"),
+        "target_tokens_per_second": ("tokens_per_s", "Recent output rate"),
+        "target_time_to_first_token_seconds": ("ttft_ms", "Smoothed time to first token"),
+        "target_time_per_token_seconds": ("tpot_ms", "Smoothed time per later token"),
+    },
+    "speculation": {
+        "mode": ("mode", "The mode setting: 1 for the current one"),
+        "last_round": ("last_round", "The kind of the last round: 1 for the current one"),
+        "gamma": ("gamma", "Tokens verified for each request in a round"),
+        "draft_step_seconds": ("t_draft_ms", "T_D, one draft step"),
+        "verify_step_seconds": ("t_target_ms", "T_T, one verification"),
+        "accept_length_tokens": ("accept_length", "L, tokens gained from a valid draft"),
+        "rollback_ratio": ("rollback_ratio", "r, the smoothed share of the batch rolled back"),
+        "critical_rollback_ratio": ("r_star", "r*, where parallel and ordinary rounds tie"),
+        "speedup_ratio": ("speedup", "Estimated speed over plain decoding"),
+        "branch_hit_ratio": ("branch_hit_rate", "Share of rollbacks that found a branch ready"),
+        "lookup_enabled": ("uses_lookup", "1 while lookup is on and the mode uses it"),
+        "acceptance_ratio": ("acceptance_by_position", "Share of drafts accepted, by position"),
+    },
+    "totals": {
+        "tokens_total": ("tokens", "Tokens that clients received"),
+        "prefill_tokens_total": ("prefill_tokens", "Prompt tokens that the target prefilled"),
+        "drafted_tokens_total": ("drafted", "Drafts verified"),
+        "accepted_tokens_total": ("accepted", "Drafts accepted"),
+        "source_drafted_tokens_total": ("by_source.drafted", "Drafts verified, by source"),
+        "source_accepted_tokens_total": ("by_source.accepted", "Drafts accepted, by source"),
+        "requests_total": ("requests", "Requests served"),
+        "plain_requests_total": ("plain_requests", "Requests that cannot speculate, by reason"),
+        "rounds_total": ("rounds", "Rounds by kind"),
+        "request_rounds_total": ("request_rounds", "The sum of every round's batch size"),
+        "drafted_request_rounds_total": ("drafted_request_rounds", "Request rounds with drafts"),
+        "lookup_rounds_total": ("lookup_rounds", "Serial rounds that asked no drafter"),
+        "mode_switches_total": ("mode_switches", "Rounds of another kind than the one before"),
+        "rollbacks_total": ("rollbacks", "Requests rolled back"),
+        "branch_hits_total": ("branch_hits", "Rollbacks that found a branch ready"),
+        "draft_steps_total": ("draft_steps", "Draft steps run for this target"),
+        "stale_replies_total": ("stale_replies", "Replies dropped as out of date"),
+        "missed_replies_total": ("missed_replies", "Replies that missed their deadline"),
+        "bad_frames_total": ("bad_frames", "Frames that the target dropped as malformed"),
+        "resyncs_total": ("resyncs", "Contexts sent again in full"),
+        "refusals_total": ("refusals", "Requests that an overloaded drafter turned away"),
+        "breaker_trips_total": ("breaker_trips", "Times that a circuit breaker opened"),
+        "phase_seconds_total": ("seconds", "Time spent in each phase of the work"),
+    },
+    "drafters": {
+        "drafter_info": ("model", "A drafter's model"),
+        "drafter_breaker_state": ("breaker", "1 for the circuit breaker's state"),
+        "drafter_connected": ("connected", "1 while it answers"),
+        "drafter_consecutive_misses": ("misses", "Replies missed in a row"),
+        "drafter_retry_in_rounds": ("retry_in_rounds", "Rounds until the breaker retries"),
+        "drafter_assigned_requests": ("requests", "This target's requests on it"),
+        "drafter_compressed_requests": ("compressed_requests", "Those with a cut prompt"),
+        "drafter_link_latency_seconds": ("link_ms", "Latency of the link"),
+        "drafter_draft_kv_tokens": ("draft_kv_tokens", "KV tokens held for drafts"),
+        "drafter_kv_capacity_tokens": ("kv_capacity", "Size of its KV pool"),
+        "drafter_draft_time_ratio": ("draft_time_share", "Share of time spent drafting"),
+        "drafter_native_time_ratio": ("native.time_share", "Share of time on its own users"),
+        "drafter_native_kv_tokens": ("native.kv_tokens", "KV tokens of its own users"),
+        "drafter_native_running_requests": ("native.running", "Its own requests running"),
+        "drafter_native_queued_requests": ("native.queued", "Its own requests waiting"),
+        "drafter_native_tokens_per_second": ("native.tokens_per_s", "Its own output rate"),
+        "drafter_bad_frames_total": ("bad_frames", "Malformed frames from any peer"),
+    },
+    "replicas": {
+        "replica_up": ("is_reporting", "1 while it reports"),
+        "replica_running_requests": ("running", "Requests in its batch"),
+        "replica_queued_requests": ("queued", "Requests waiting for it"),
+        "replica_kv_tokens": ("kv_tokens", "KV tokens held by requests"),
+        "replica_tokens_total": ("tokens", "Tokens that clients received"),
+        "replica_accepted_tokens_total": ("accepted", "Drafts accepted"),
+    },
+}
+# These names differ from a target's `drafter_*`, so that a sum over a fleet counts nothing twice.
+_DRAFTER: Table = {
+    "": {
+        "drafting_info": ("model link borrowed", "The drafter's model and link"),
+        "drafting_targets": ("connected_targets", "Targets connected"),
+        "drafting_requests": ("draft.requests", "Requests of every target"),
+        "drafting_kv_tokens": ("draft.kv_tokens", "KV tokens held for drafts"),
+        "drafting_kv_limit_tokens": ("draft.kv_limit", "The most that drafts may hold"),
+        "drafting_kv_capacity_tokens": ("kv_capacity", "Size of the KV pool"),
+        "drafting_time_ratio": ("draft.time_share", "Share of time spent drafting"),
+        "drafting_seconds_total": ("totals.draft_seconds", "Time spent drafting"),
+        "drafting_bad_frames_total": ("totals.bad_frames", "Frames dropped as malformed"),
+        "native_running_requests": ("native.running", "Its own requests running"),
+        "native_queued_requests": ("native.queued", "Its own requests waiting"),
+        "native_tokens_per_second": ("native.tokens_per_s", "Its own output rate"),
+        "native_kv_tokens": ("native.kv_tokens", "KV tokens of its own users"),
+        "native_time_ratio": ("native.time_share", "Share of time on its own users"),
+        "native_step_delay_seconds": ("native_cost.delay_ms", "A native step's wait for drafts"),
+        "native_slowdown_ratio": ("native_cost.slowdown", "Steps with those waits, over without"),
+        "native_seconds_total": ("totals.native_seconds", "Time in native steps"),
+        "native_delay_seconds_total": ("totals.native_delay_seconds", "Their waits for drafts"),
+        "native_steps_total": ("totals.native_steps", "Native steps"),
+    },
+    "targets": {
+        "served_info": ("model host url replica", "A target's model and place"),
+        "served_connected": ("connected", "1 while it is heard"),
+        "served_requests": ("requests", "Its requests on this drafter"),
+        "served_context_tokens": ("context_tokens", "Tokens of those requests"),
+        "served_time_ratio": ("time_share", "Share of time in steps for it"),
+        "served_steps_total": ("totals.steps", "Draft steps for it"),
+        "served_step_seconds_total": ("totals.step_seconds", "Time in those steps"),
+        "served_prefill_tokens_total": ("totals.prefill_tokens", "Tokens prefilled for it"),
+        "served_prefill_seconds_total": ("totals.prefill_seconds", "Time in those prefills"),
+        "served_rollbacks_total": ("totals.rollbacks", "Requests rolled back"),
+        "served_branch_hits_total": ("totals.branch_hits", "Rollbacks that found a branch"),
+        "served_refusals_total": ("totals.refusals", "Requests turned away"),
+    },
+}
+
+# A field with several items has a series for each, labelled from the item's index or key.
+_ITEM_LABELS: dict[str, Callable[[Any, Any], Labels]] = {
+    "devices": lambda _, d: {"device": d.name, "kind": d.kind, "roles": ",".join(d.roles)},
+    "drafters": lambda index, _: {"drafter": index + 1},  # its endpoint changes at every start
+    "replicas": lambda index, _: {"replica": index},
+    "targets": lambda _, target: {"target": target.number},
+    "acceptance_by_position": lambda index, _: {"position": index + 1},
+    "by_source": lambda key, _: {"source": key},
+    "plain_requests": lambda key, _: {"reason": key},
+    "rounds": lambda key, _: {"kind": key},
+    "seconds": lambda key, _: {"phase": key},
+}
+# A field that holds one of a few words has a series for each word: its label, and the words.
+_CHOICES: dict[str, tuple[str, Sequence[str]]] = {
+    "state": ("state", get_args(State)),
+    "mode": ("mode", MODES),
+    "last_round": ("kind", ROUND_KINDS),
+    "breaker": ("state", get_args(BreakerState)),
+}
 
 
 class SnapshotCollector(Collector):
@@ -34,182 +178,47 @@ class SnapshotCollector(Collector):
         return []
 
     def collect(self) -> Iterator[Metric]:
-        snapshot = self._latest()
-        yield gauge("up", "1 while the scheduler reports its status", snapshot is not None)
-        if snapshot is not None:
-            yield from (family for family in _families(snapshot) if family.samples)
+        now = self._latest()
+        yield GaugeMetricFamily("spectre_up", "1 while the scheduler reports", now is not None)
+        if now is None:
+            return
+        own = _DRAFTER if now.role == "drafter" else _TARGET
+        for path, metrics in (*_COMMON.items(), *own.items()):
+            parts = _follow([({}, now)], path)
+            for name, (field, meaning) in metrics.items():
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                family = kind(f"spectre_{name}", meaning)
+                for labels, value in _series(name, field, parts):
+                    texts = {key: _label_text(label) for key, label in labels.items()}
+                    family.add_sample(f"spectre_{name}", texts, value)
+                if family.samples:
+                    yield family
 
 
-def _families(snapshot: AnySnapshot) -> Iterator[Metric]:
-    yield choice("state", "The deployment's state", "state", get_args(State), snapshot.state)
-    yield gauge("start_time_seconds", "When the server started, as Unix time", snapshot.started)
-    if isinstance(snapshot, DrafterSnapshot):
-        yield from drafter_families(snapshot)
-    else:
-        yield from _target_families(snapshot)
-    yield from _devices(snapshot.devices)
+def _follow(parts: list[tuple[Labels, Any]], path: str) -> list[tuple[Labels, Any]]:
+    """The known values at a dotted path, each with the labels gathered on the way to it."""
+    for field in filter(None, path.split(".")):
+        parts = [(labels, getattr(part, field)) for labels, part in parts]
+        if label := _ITEM_LABELS.get(field):
+            parts = [(at | label(*item), item[1]) for at, part in parts for item in _items(part)]
+    return [(labels, part) for labels, part in parts if part is not None]
 
 
-def _target_families(snapshot: Snapshot) -> Iterator[Metric]:
-    yield from _target(snapshot.target)
-    yield from _speculation(snapshot.speculation)
-    yield gauge(
-        "speculation_age_seconds",
-        "Time since a round with drafts renewed T_D, T_T, L, r, r* and the acceptance",
-        snapshot.speculation_age,
-    )
-    yield from _totals(snapshot.totals)
-    yield from _drafters(snapshot.drafters)
-    yield from _replicas(snapshot.replicas)
+def _items(value: list | dict | Seconds) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, list):
+        return enumerate(value)
+    return (value if isinstance(value, dict) else asdict(value)).items()
 
 
-def _target(target: Target) -> Iterator[Metric]:
-    yield gauges("target_info", "The target's model", [({"model": target.model}, 1)])
-    for name, meaning, value in (
-        ("running_requests", "Requests in the batch", target.running),
-        ("queued_requests", "Requests waiting for the batch", target.queued),
-        ("kv_tokens", "KV tokens held by requests", target.kv_tokens),
-        ("kv_capacity_tokens", "Size of the KV pool", target.kv_capacity),
-        ("tokens_per_second", "Recent output rate", target.tokens_per_s),
-        ("time_to_first_token_seconds", "Smoothed time to first token", in_seconds(target.ttft_ms)),
-        ("time_per_token_seconds", "Smoothed time per later token", in_seconds(target.tpot_ms)),
-    ):
-        yield gauge(f"target_{name}", meaning, value)
+def _series(name: str, field: str, parts: list[tuple[Labels, Any]]) -> list[tuple[Labels, float]]:
+    if name.endswith("_info"):  # its fields become labels
+        return [(at | {f: getattr(part, f) for f in field.split()}, 1) for at, part in parts]
+    values = _follow(parts, field)
+    if field in _CHOICES:
+        label, words = _CHOICES[field]
+        return [(at | {label: word}, word == value) for at, value in values for word in words]
+    return [(at, value / (1000 if field.endswith("_ms") else 1)) for at, value in values]
 
 
-def _speculation(now: Speculation) -> Iterator[Metric]:
-    yield choice("mode", "The mode setting", "mode", MODES, now.mode)
-    yield choice("last_round", "The kind of the last round", "kind", ROUND_KINDS, now.last_round)
-    for name, meaning, value in (
-        ("gamma", "Tokens verified for each request in a round", now.gamma),
-        ("draft_step_seconds", "T_D, one draft step", in_seconds(now.t_draft_ms)),
-        ("verify_step_seconds", "T_T, one verification", in_seconds(now.t_target_ms)),
-        ("accept_length_tokens", "L, tokens gained from a valid draft", now.accept_length),
-        ("rollback_ratio", "r, the smoothed share of the batch rolled back", now.rollback_ratio),
-        ("critical_rollback_ratio", "r*, where parallel and ordinary rounds tie", now.r_star),
-        ("speedup_ratio", "Estimated speed over plain decoding", now.speedup),
-        ("branch_hit_ratio", "Share of rollbacks that found a branch ready", now.branch_hit_rate),
-        ("lookup_enabled", "1 while lookup is on and the mode uses it", now.uses_lookup),
-    ):
-        yield gauge(name, meaning, value)
-    yield gauges(
-        "acceptance_ratio",
-        "Share of drafts accepted, by position from 1",
-        [({"position": str(n)}, share) for n, share in enumerate(now.acceptance_by_position, 1)],
-    )
-
-
-def _totals(totals: Totals) -> Iterator[Metric]:
-    for name, meaning, value in (
-        ("tokens", "Tokens that clients received", totals.tokens),
-        ("prefill_tokens", "Prompt tokens that the target prefilled", totals.prefill_tokens),
-        ("drafted_tokens", "Drafts verified", totals.drafted),
-        ("accepted_tokens", "Drafts accepted", totals.accepted),
-        ("requests", "Requests served", totals.requests),
-        ("request_rounds", "The sum of every round's batch size", totals.request_rounds),
-        ("drafted_request_rounds", "Request rounds with drafts", totals.drafted_request_rounds),
-        ("lookup_rounds", "Serial rounds that asked no drafter", totals.lookup_rounds),
-        ("mode_switches", "Rounds of another kind than the one before", totals.mode_switches),
-        ("rollbacks", "Requests rolled back", totals.rollbacks),
-        ("branch_hits", "Rollbacks that found a branch ready", totals.branch_hits),
-        ("draft_steps", "Draft steps run for this target", totals.draft_steps),
-        ("stale_replies", "Replies dropped as out of date", totals.stale_replies),
-        ("missed_replies", "Replies that missed their deadline", totals.missed_replies),
-        ("bad_frames", "Frames that the target dropped as malformed", totals.bad_frames),
-        ("resyncs", "Contexts sent again in full", totals.resyncs),
-        ("refusals", "Requests that an overloaded drafter turned away", totals.refusals),
-        ("breaker_trips", "Times that a circuit breaker opened", totals.breaker_trips),
-    ):
-        yield counters(name, meaning, [({}, value)])
-    yield counters(
-        "rounds", "Rounds by kind", [({"kind": kind}, n) for kind, n in totals.rounds.items()]
-    )
-    sources = [({"source": name}, source) for name, source in totals.by_source.items()]
-    yield counters(
-        "source_drafted_tokens",
-        "Drafts verified, by source",
-        [(at, source.drafted) for at, source in sources],
-    )
-    yield counters(
-        "source_accepted_tokens",
-        "Drafts accepted, by source",
-        [(at, source.accepted) for at, source in sources],
-    )
-    yield counters(
-        "plain_requests",
-        "Requests that cannot speculate, by reason",
-        [({"reason": reason}, n) for reason, n in totals.plain_requests.items()],
-    )
-    seconds = totals.seconds
-    yield counters(
-        "phase_seconds",
-        "Time spent in each phase of the work",
-        [({"phase": phase}, getattr(seconds, phase)) for phase in seconds.__struct_fields__],
-    )
-
-
-def _drafters(drafters: Sequence[Drafter]) -> Iterator[Metric]:
-    # Numbered rather than named by endpoint, which changes at every start.
-    numbered = [({"drafter": str(n)}, drafter) for n, drafter in enumerate(drafters, 1)]
-
-    def each(name: str, meaning: str, read: Callable[[Drafter], float | None]) -> Metric:
-        return gauges(f"drafter_{name}", meaning, [(at, read(d)) for at, d in numbered])
-
-    yield gauges(
-        "drafter_info",
-        "A drafter's model",
-        [(at | {"model": d.model or ""}, 1) for at, d in numbered],
-    )
-    yield gauges(
-        "drafter_breaker_state",
-        "1 for the circuit breaker's state",
-        [
-            (at | {"state": state}, d.breaker == state)
-            for at, d in numbered
-            for state in get_args(BreakerState)
-        ],
-    )
-    yield each("connected", "1 while it answers", lambda d: d.connected)
-    yield each("consecutive_misses", "Replies missed in a row", lambda d: d.misses)
-    yield each("retry_in_rounds", "Rounds until the breaker retries", lambda d: d.retry_in_rounds)
-    yield each("assigned_requests", "This target's requests on it", lambda d: d.requests)
-    yield each("compressed_requests", "Those with a cut prompt", lambda d: d.compressed_requests)
-    yield each("link_latency_seconds", "Latency of the link", lambda d: in_seconds(d.link_ms))
-    yield each("draft_kv_tokens", "KV tokens held for drafts", lambda d: d.draft_kv_tokens)
-    yield each("kv_capacity_tokens", "Size of its KV pool", lambda d: d.kv_capacity)
-    yield each("draft_time_ratio", "Share of time spent drafting", lambda d: d.draft_time_share)
-    yield each("native_time_ratio", "Share of time on its own users", lambda d: d.native.time_share)
-    yield each("native_kv_tokens", "KV tokens of its own users", lambda d: d.native.kv_tokens)
-    yield each("native_running_requests", "Its own requests running", lambda d: d.native.running)
-    yield each("native_queued_requests", "Its own requests waiting", lambda d: d.native.queued)
-    yield each("native_tokens_per_second", "Its own output rate", lambda d: d.native.tokens_per_s)
-    yield counters(
-        "drafter_bad_frames",
-        "Frames that it dropped as malformed, from any peer",
-        [(at, d.bad_frames) for at, d in numbered],
-    )
-
-
-def _replicas(replicas: Sequence[Replica]) -> Iterator[Metric]:
-    def each(read: Callable[[Replica], float | None]) -> list[Row]:
-        return [({"replica": str(n)}, read(replica)) for n, replica in enumerate(replicas)]
-
-    yield gauges("replica_up", "1 while it reports", each(lambda r: r.state != "silent"))
-    yield gauges("replica_running_requests", "Requests in its batch", each(lambda r: r.running))
-    yield gauges("replica_queued_requests", "Requests waiting for it", each(lambda r: r.queued))
-    yield gauges("replica_kv_tokens", "KV tokens held by requests", each(lambda r: r.kv_tokens))
-    yield counters("replica_tokens", "Tokens that clients received", each(lambda r: r.tokens))
-    yield counters("replica_accepted_tokens", "Drafts accepted", each(lambda r: r.accepted))
-
-
-def _devices(devices: Sequence[Device]) -> Iterator[Metric]:
-    labelled = [
-        ({"device": d.name, "kind": d.kind, "roles": ",".join(d.roles)}, d) for d in devices
-    ]
-    for name, meaning, field in (
-        ("load_ratio", "Share of time busy", "load"),
-        ("memory_used_bytes", "Memory in use", "memory_used"),
-        ("memory_capacity_bytes", "Memory in all", "memory_total"),
-        ("power_watts", "Power drawn", "power_w"),
-    ):
-        yield gauges(f"device_{name}", meaning, [(at, getattr(d, field)) for at, d in labelled])
+def _label_text(value: object) -> str:
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

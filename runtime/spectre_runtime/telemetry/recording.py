@@ -4,24 +4,17 @@ Snapshots repeat their recent rounds and events. A recording keeps each of those
 """
 
 import io
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from spectre_runtime.encoding import text_encoding
 from spectre_runtime.errors import SpectreError, UsageError
-from spectre_runtime.telemetry.deduplication import SnapshotDeduplicator
 from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, decode_snapshot
-
-__all__ = [
-    "FORMAT",
-    "MAX_LINE_CHARS",
-    "MAX_RECORDING_BYTES",
-    "VERSION",
-    "Recording",
-    "RecordingWriter",
-]
+from spectre_runtime.telemetry.snapshot import Snapshot
 
 FORMAT = "spectre-recording"
 VERSION = 1
@@ -39,7 +32,7 @@ class RecordingWriter:
         self.path = path
         self._max_bytes = max_bytes
         self._written = 0
-        self._deduplicator = SnapshotDeduplicator()
+        self._last: AnySnapshot | None = None
         try:
             # Unbuffered, so that a killed monitor loses nothing.
             self._file = path.open("xb", buffering=0)
@@ -52,7 +45,8 @@ class RecordingWriter:
 
     def write(self, snapshot: AnySnapshot) -> None:
         header = [] if self._written else [_Header(FORMAT, VERSION)]
-        data = msgspec.json.Encoder().encode_lines([*header, self._deduplicator.trim(snapshot)])
+        data = msgspec.json.Encoder().encode_lines([*header, _news(snapshot, self._last)])
+        self._last = snapshot
         if self._written + len(data) > self._max_bytes:
             raise SpectreError(
                 f"Recording stopped: {self.path} is at its limit of "
@@ -81,25 +75,33 @@ class Recording:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.flaw: str | None = None  # why it ended early, once it has
-        self._lines = self._numbered_lines(_open_text(path))
-        try:
-            self._check_header()
-            self._first = self._next()
-            if self._first is None:
-                cause = f": {self.flaw}" if self.flaw else ""
-                raise UsageError(f"{path} holds no whole snapshot{cause}. Record it again.")
-        except UsageError:
-            self._lines.close()
-            raise
+        self._snapshots = self._read()
+        self._first = next(self._snapshots, None)  # so that a wrong file is refused at once
+        if self._first is None:
+            cause = f": {self.flaw}" if self.flaw else ""
+            raise UsageError(f"{path} holds no whole snapshot{cause}. Record it again.")
 
     def __iter__(self) -> Iterator[AnySnapshot]:
-        snapshot, self._first = self._first, None
-        while snapshot is not None:
-            yield snapshot
-            snapshot = self._next()
+        first, self._first = self._first, None
+        return chain([first] if first else [], self._snapshots)
 
-    def _check_header(self) -> None:
-        _, line = next(self._lines, (0, ""))
+    def _read(self) -> Iterator[AnySnapshot]:
+        with _open_text(self.path) as file:
+            numbered = enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1)
+            lines = ((n, s) for n, s in numbered if s.strip() or len(s) > MAX_LINE_CHARS)
+            self._check_header(next(lines, (0, ""))[1])
+            for number, line in lines:
+                if len(line) > MAX_LINE_CHARS:
+                    self.flaw = f"line {number} is over the limit of {MAX_LINE_CHARS} characters"
+                    return
+                try:
+                    yield decode_snapshot(line, strict=False)
+                except msgspec.DecodeError as error:
+                    damage = f"damaged ({error})" if line.endswith("\n") else "cut short"
+                    self.flaw = f"line {number} is {damage}"
+                    return
+
+    def _check_header(self, line: str) -> None:
         try:
             header = msgspec.json.decode(line, type=_Header, strict=False)
         except msgspec.DecodeError:
@@ -115,26 +117,16 @@ class Recording:
                 f"version {VERSION}. Play it with the release that recorded it."
             )
 
-    def _next(self) -> AnySnapshot | None:
-        number, line = next(self._lines, (0, ""))
-        if not line:
-            return None
-        try:
-            return decode_snapshot(line, strict=False)
-        except msgspec.DecodeError as error:
-            whole = line.endswith("\n")
-            self.flaw = f"line {number} is " + (f"damaged ({error})" if whole else "cut short")
-            self._lines.close()
-            return None
 
-    def _numbered_lines(self, file: io.TextIOWrapper) -> Generator[tuple[int, str], None, None]:
-        with file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
-                if len(line) > MAX_LINE_CHARS:
-                    self.flaw = f"line {number} is over the limit of {MAX_LINE_CHARS} characters"
-                    return
-                if line.strip():
-                    yield number, line
+def _news(now: AnySnapshot, before: AnySnapshot | None) -> AnySnapshot:
+    """`now` without the rounds and events that `before` held."""
+    if before is None:
+        return now
+    now = replace(now, events=[event for event in now.events if event not in before.events])
+    if isinstance(now, Snapshot) and isinstance(before, Snapshot) and now.started == before.started:
+        last = max((each.number for each in before.recent_rounds), default=-1)
+        now.recent_rounds = [each for each in now.recent_rounds if each.number > last]
+    return now
 
 
 def _open_text(path: Path) -> io.TextIOWrapper:

@@ -11,31 +11,10 @@ from msgspec import Struct, field
 from spectre_runtime.link.protocol.breaker import BreakerState
 from spectre_runtime.tuning import ROUND_KINDS, Compression, Mode, RoundKind, Tuning
 
-__all__ = [
-    "RATE_WINDOW_S",
-    "RECENT_EVENTS",
-    "RECENT_ROUNDS",
-    "SCHEMA",
-    "Device",
-    "Drafter",
-    "Event",
-    "NativeLoad",
-    "Replica",
-    "Round",
-    "Seconds",
-    "Snapshot",
-    "SourceTotals",
-    "Speculation",
-    "State",
-    "Target",
-    "Totals",
-]
-
 SCHEMA = 1
 RECENT_ROUNDS = 128
 RECENT_EVENTS = 64
 RATE_WINDOW_S = 10.0
-OLD_AFTER_S = 10.0  # a figure that no round has renewed for so long is shown as old
 
 State = Literal["starting", "ready", "degraded", "stopping"]
 
@@ -76,6 +55,10 @@ class Replica(Struct, kw_only=True):
     tokens_per_s: float | None = None
     tokens: int | None = None  # these two since the start
     accepted: int | None = None
+
+    @property
+    def is_reporting(self) -> bool:
+        return self.state != "silent"
 
 
 class NativeLoad(Struct, kw_only=True):
@@ -169,7 +152,7 @@ class Totals(Struct, kw_only=True):
     tokens: int = 0  # that clients received
     drafted: int = 0  # drafts verified
     accepted: int = 0
-    sources: dict[str, SourceTotals] = {}  # `model` and `lookup`; the two above are their sums
+    sources: dict[str, SourceTotals] = {}  # by name; the two above are their sums
     stale_replies: int = 0
     missed_replies: int = 0
     bad_frames: int = 0
@@ -190,9 +173,8 @@ class Totals(Struct, kw_only=True):
 
     @property
     def by_source(self) -> dict[str, SourceTotals]:
-        """Always has both sources. An older target reports none: its drafts are the model's."""
-        older = {"model": SourceTotals(self.drafted, self.accepted), "lookup": SourceTotals()}
-        return older | self.sources
+        """Recordings from before there were several sources name none."""
+        return self.sources or {"model": SourceTotals(self.drafted, self.accepted)}
 
 
 class Device(Struct, kw_only=True):

@@ -1,1 +1,1 @@
-"""One module for each panel. Its `draw` turns a view and a size into a body."""
+"""The panels. Each is a function from a view, a width and a height to a body."""

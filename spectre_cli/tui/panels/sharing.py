@@ -1,69 +1,89 @@
-"""On a drafter: the time spent drafting, its own traffic, and what drafting costs that traffic."""
+"""On a drafter: the targets that it serves, its own traffic, and what drafting costs that."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from rich.style import Style
+from spectre_cli.reports import figures as show
+from spectre_cli.reports.figures import count, percent, rate, ratio
+from spectre_cli.reports.notes import target_place
+from spectre_cli.tui.charts import bars
+from spectre_cli.tui.lines import Body, at_most, centred, fit, muted, text
+from spectre_cli.tui.palette import BAD, BOLD, DRAFT, GOOD, NATIVE, WARN
+from spectre_cli.tui.timeline import Timeline
+from spectre_cli.tui.view import View
+from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot, ServedTarget
 
-from spectre_cli.tui.axes import short, time_axis, with_scale
-from spectre_cli.tui.charts import bars, round_top
-from spectre_cli.tui.figures import count, duration, latency, percent, rate, ratio, table_row
-from spectre_cli.tui.lines import Line, text
-from spectre_cli.tui.palette import DRAFT, MUTED, NATIVE, WARN
-from spectre_cli.tui.panels.body import Body, Columns
-from spectre_cli.tui.view import DrafterView
-from spectre_runtime.telemetry.history import Sample
+COLUMN_WIDTH = 9
+LEAST_NAME_WIDTH, WIDEST_NAME = 40, 64
+CHART_HEADING = "  time, of 100%"
+# As many as fit are shown.
+COLUMNS: tuple[tuple[str, Callable[[ServedTarget], str]], ...] = (
+    ("requests", lambda target: count(target.requests)),
+    ("time", lambda target: percent(target.time_share)),
+    ("steps/s", lambda target: rate(target.steps_per_s)),
+    ("refused", lambda target: count(target.totals.refusals)),
+    ("context", lambda target: count(target.context_tokens)),
+    ("steps", lambda target: count(target.totals.steps)),
+    ("prefill", lambda target: count(target.totals.prefill_tokens)),
+)
 
 
-def draw_drafting(view: DrafterView, width: int, height: int) -> Body:
-    draft = view.now.draft
+def targets(view: View[DrafterSnapshot], width: int, height: int) -> Body:
+    """Silent targets first, then the busiest."""
+    served, link = view.now.targets, muted(view.now.link or "")
+    if not served:
+        return Body(centred(["no target is connected"], width, height), [link])
+    columns = COLUMNS[: max(1, (width - LEAST_NAME_WIDTH) // COLUMN_WIDTH)]
+    headings = "".join(heading.rjust(COLUMN_WIDTH) for heading, _ in columns)
+    name_width = min(WIDEST_NAME, width - len(headings))
+    spare = width - name_width - len(headings)
+    has_chart = spare >= len(CHART_HEADING)
+    lines = [muted(" " * name_width + headings + CHART_HEADING * has_chart)]
+    for target in sorted(served, key=lambda each: (each.connected, -round(each.time_share, 1))):
+        silence = text(f"✗ {show.duration(target.silent_s)} ", BAD)
+        name = (text("● ", GOOD) if target.connected else silence) + muted(f"{target.number} ")
+        name += text(show.model_name(target.model), BOLD)
+        name += muted(" " + target_place(target, view.now).removeprefix("http://"))
+        figures = "".join(read(target).rjust(COLUMN_WIDTH) for _, read in columns)
+        line = fit(name, name_width) + text(figures, BOLD)
+        if has_chart and len(lines) < height:
+            shares = view.series(f"target {target.number}", spare - 2)
+            line += text("  ") + bars(shares, 1, 1, DRAFT)[0]
+        lines.append(line)
+    return Body(at_most(lines, height), [text(show.plural(len(served), "target"), BOLD), link])
+
+
+def drafting(view: View[DrafterSnapshot], width: int, height: int) -> Body:
+    timeline, draft = Timeline(view, width, height), view.now.draft
     figures = [
         ("time", percent(draft.time_share)),
         ("requests", count(draft.requests)),
         ("KV", f"{count(draft.kv_tokens)} of {count(draft.kv_limit)}"),
         ("bad frames", count(view.now.totals.bad_frames)),
     ]
-    lines = _timeline(view, lambda s: s.drafting_share, DRAFT, percent, figures, width, height)
-    return Body(lines, [text(f"share of time, last {duration(view.controls.window_s)}", MUTED)])
+    lines = timeline.join(timeline.bars("drafting", DRAFT, percent), timeline.table(figures))
+    return Body(lines, [muted(f"share of time, last {show.duration(view.controls.window_s)}")])
 
 
-def draw_native(view: DrafterView, width: int, height: int) -> Body:
-    native = view.now.native
+def native(view: View[DrafterSnapshot], width: int, height: int) -> Body:
+    timeline, load = Timeline(view, width, height), view.now.native
     figures = [
-        ("tok/s", rate(native.tokens_per_s)),
-        ("running", count(native.running)),
-        ("queued", count(native.queued)),
-        ("time", percent(native.time_share)),
-        ("KV", f"{count(native.kv_tokens)} of {count(view.now.kv_capacity)}"),
+        ("tok/s", rate(load.tokens_per_s)),
+        ("running", count(load.running)),
+        ("queued", count(load.queued)),
+        ("time", percent(load.time_share)),
+        ("KV", f"{count(load.kv_tokens)} of {count(view.now.kv_capacity)}"),
     ]
-    lines = _timeline(view, lambda s: s.tokens_per_s, NATIVE, short, figures, width, height)
-    return Body(lines, [text("tok/s of its own users", MUTED)])
+    lines = timeline.join(timeline.bars("tokens_per_s", NATIVE), timeline.table(figures))
+    return Body(lines, [muted("tok/s of its own users")])
 
 
-def draw_cost(view: DrafterView, width: int, height: int) -> Body:
-    cost, totals = view.now.native_cost, view.now.totals
-    overall = totals.native_delay_seconds / totals.native_seconds if totals.native_seconds else None
+def native_cost(view: View[DrafterSnapshot], width: int, height: int) -> Body:
+    timeline, cost, totals = Timeline(view, width, height), view.now.native_cost, view.now.totals
+    busy_s = totals.native_seconds
     figures = [
         ("slowdown", ratio(cost.slowdown, "×")),
-        ("wait/step", latency(cost.delay_ms)),
-        ("since start", ratio(None if overall is None else 1 + overall, "×")),
+        ("wait/step", show.latency(cost.delay_ms)),
+        ("since start", ratio(1 + totals.native_delay_seconds / busy_s if busy_s else None, "×")),
     ]
-    lines = _timeline(view, lambda s: s.native_delay_ms, WARN, short, figures, width, height)
-    return Body(lines, [text("ms that a native step waits for drafts", MUTED)])
-
-
-def _timeline(
-    view: DrafterView,
-    read: Callable[[Sample], float | None],
-    style: Style,
-    show: Callable[[float], str],
-    figures: Sequence[tuple[str, str]],
-    width: int,
-    height: int,
-) -> list[Line]:
-    columns, has_axis = Columns.within(width), height >= 7
-    values = view.series(columns.chart, read)
-    top = round_top(values)
-    chart = with_scale(bars(values, top, height - has_axis, style), top, columns.scale, show)
-    chart.append(time_axis(view.controls.window_s, columns.chart, columns.scale))
-    rows = [table_row(label, value, columns.figures) for label, value in figures]
-    return columns.join(chart, rows, height)
+    lines = timeline.join(timeline.bars("native_delay_ms", WARN), timeline.table(figures))
+    return Body(lines, [muted("ms that a native step waits for drafts")])

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import msgspec
 import pytest
 
-from spectre_cli.tui import app, headless, live
+from spectre_cli.tui import app, launch, live
 from tests.unit.monitor.real_run import changed, snapshots
 
 
@@ -59,7 +59,7 @@ class Routes(BaseHTTPRequestHandler):
 def target(monkeypatch):
     monkeypatch.setattr(live, "POLL_S", 0.05)
     monkeypatch.setattr(app, "TICK_S", 0.05)
-    monkeypatch.setattr(headless, "CHECK_S", 0.01)
+    monkeypatch.setattr(launch, "CHECK_S", 0.01)
     with StandInTarget() as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server

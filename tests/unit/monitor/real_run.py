@@ -5,14 +5,14 @@ as target and SmolLM2-135M-Instruct as drafter, on a busy two-core machine.
 Only the folder of the drafter's IPC endpoint was changed, to /run/spectre.
 """
 
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 
 import msgspec
 
 from spectre_cli.tui.frame import draw_frame
-from spectre_cli.tui.view import Controls, Link, Past
-from spectre_runtime.telemetry.history import History
+from spectre_cli.tui.history import History
+from spectre_cli.tui.view import Controls, FeedState
 from spectre_runtime.telemetry.recording import Recording
 
 RUN = Path(__file__).with_name("run.jsonl")
@@ -39,16 +39,13 @@ def changed(struct, **changes):
 
 
 def history_of(shown):
-    history = History()
-    for snapshot in shown:
-        history.add(snapshot)
-    return history
+    return reduce(History.extended, shown, History())
 
 
-def frame(shown, size=SMALL, link=None, **controls):
-    return draw_frame(Past.of(history_of(shown)), link or Link("test"), Controls(**controls), *size)
+def frame(shown, size=SMALL, **controls):
+    return draw_frame(history_of(shown), FeedState("test"), Controls(**controls), *size)
 
 
-def screen(shown, size=SMALL, link=None, **controls):
-    lines = frame(shown, size, link, **controls)
+def screen(shown, size=SMALL, **controls):
+    lines = frame(shown, size, **controls)
     return "\n".join("".join(segment.text for segment in line) for line in lines)

@@ -11,7 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from spectre_cli.app import app
-from spectre_cli.tui.headless import follow
+from spectre_cli.tui.launch import follow
 from spectre_cli.tui.live import LiveFeed
 from spectre_runtime.client import Client, UnreachableError
 from spectre_runtime.errors import SpectreError, UsageError

@@ -9,7 +9,7 @@ import pytest
 from spectre_cli.tui import live
 from spectre_cli.tui.app import MonitorApp
 from spectre_cli.tui.live import LiveFeed
-from spectre_cli.tui.view import Controls, Link
+from spectre_cli.tui.view import Controls, FeedState
 from spectre_runtime.client import Client
 from tests.monitor_screen import on_screen, shows
 from tests.unit.monitor.real_run import LARGE, SMALL, snapshots, until
@@ -25,8 +25,8 @@ class ListFeed:
         taken, self.waiting = self.waiting, []
         return taken
 
-    def link(self):
-        return Link("run.jsonl")
+    def state(self):
+        return FeedState("run.jsonl")
 
 
 def drive(app, size, steps):

@@ -10,8 +10,7 @@ import pynvml
 import pytest
 
 from spectre_runtime.telemetry.devices import reader as devices
-from spectre_runtime.telemetry.devices.cores import name_cores
-from spectre_runtime.telemetry.devices.reader import DeviceSampler
+from spectre_runtime.telemetry.devices.reader import DeviceSampler, name_cores
 from spectre_runtime.telemetry.record import Process, WorkerRecord
 from spectre_runtime.telemetry.snapshot import Device
 

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from spectre_cli.app import app
 from spectre_cli.tui.app import MonitorApp
-from spectre_cli.tui.layout import DRAFTER_PANELS
+from spectre_cli.tui.layout import PANELS
 from spectre_cli.tui.lines import width_of
 from spectre_cli.tui.view import Controls
 from spectre_runtime.client import Client
@@ -98,7 +98,7 @@ def test_every_frame_fills_the_terminal_exactly(size, count):
     first = busy_snapshot()
     targets = [changed(first.targets[n % 2], number=n + 1) for n in range(count)]
     shown = [changed(first, targets=targets, time=first.time + n) for n in range(3)]
-    for zoom in (None, *DRAFTER_PANELS):
+    for zoom in (None, *PANELS["drafter"]):
         assert list(map(width_of, frame(shown, size, zoom=zoom))) == [size[0]] * size[1]
     assert ("more" in screen(shown, size)) == (count == MAX_TARGETS)
     assert screen(shown, size, ascii_only=True).count("?") == 1  # the key for help

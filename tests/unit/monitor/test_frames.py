@@ -3,14 +3,13 @@
 import pytest
 from rich.cells import cell_len
 
-from spectre_cli.tui import figures
+from spectre_cli.reports import figures
 from spectre_cli.tui.charts import Trace, bars, traces
 from spectre_cli.tui.layout import PANELS
 from spectre_cli.tui.palette import GOOD
-from spectre_cli.tui.verdict import judge
-from spectre_cli.tui.view import Controls, Link, Past, View
+from spectre_cli.tui.view import Controls, View
 from spectre_runtime.telemetry.snapshot import Device, Drafter, Event, Snapshot, Speculation, Target
-from tests.unit.monitor.real_run import LARGE, SMALL, changed, frame, history_of, screen, snapshots
+from tests.unit.monitor.real_run import LARGE, SMALL, changed, history_of, screen, snapshots
 
 UNKNOWN = Snapshot(
     state="starting",
@@ -45,7 +44,7 @@ def words(lines):
     "size", [(1, 1), (40, 10), (60, 22), SMALL, (90, 28), (160, 38), (251, 71)]
 )
 def test_a_frame_fills_its_terminal_exactly(size):
-    zooms = [None, *PANELS] if size in ((60, 22), (160, 38)) else [None]
+    zooms = [None, *PANELS["target"]] if size in ((60, 22), (160, 38)) else [None]
     for shown in ([], [UNKNOWN], [crowded()], snapshots()[-3:]):
         for zoom in zooms:
             lines = screen(shown, size, zoom=zoom).split("\n")
@@ -65,7 +64,7 @@ def test_a_frame_fills_its_terminal_exactly(size):
     ],
 )
 def test_the_verdict(changes, word):
-    assert judge(last(**changes), Link("test")).word == word
+    assert screen([last(**changes)]).split()[0] == word
 
 
 def test_the_first_line_answers_the_question_at_80_columns():
@@ -103,12 +102,6 @@ def test_ascii_has_a_stand_in_for_everything_drawn():
     assert shown.count("?") == 1  # the help key
 
 
-def test_without_colour_the_words_are_the_same():
-    plain = frame(snapshots(), LARGE, colour=False)
-    assert not any(segment.style and segment.style.color for line in plain for segment in line)
-    assert words(plain) == words(frame(snapshots(), LARGE))
-
-
 def test_a_drafter_in_trouble_is_not_crowded_out():
     shown = screen([crowded()])
     assert "breaker OPEN · 3 misses · retry in 17 rounds" in shown
@@ -119,16 +112,16 @@ def test_a_drafter_in_trouble_is_not_crowded_out():
 def test_an_outage_is_a_hole_in_the_charts():
     times = [*range(1, 21), *range(41, 61)]
     shown = [last(time=float(time), target={"tokens_per_s": 5.0}) for time in times]
-    view = View(shown[-1], Past.of(history_of(shown)), Controls())
-    assert view.series(6, lambda sample: sample.tokens_per_s) == [5, 5, None, None, 5, 5]
-    finer_than_polls = view.series(120, lambda sample: sample.tokens_per_s)
+    view = View(shown[-1], history_of(shown), Controls())
+    assert view.series("tokens_per_s", 6) == [5, 5, None, None, 5, 5]
+    finer_than_polls = view.series("tokens_per_s", 120)
     assert finer_than_polls[1:40] == [5] * 39 and finer_than_polls[40:81] == [None] * 41
 
 
 def test_charts_put_values_at_their_heights():
     assert words(bars([None, 0, 0.01, 5, 7.5, 99], 10, 2, GOOD)) == ["    ▄█", " ·▁███"]
     rising = [Trace([0, 0, 1, 1], GOOD)]
-    assert words(traces(rising, 1, 2, 1, ascii_only=False)) == ["⣀⡏"]
+    assert words(traces(rising, 1, 1, ascii_only=False)) == ["⣀⡏"]
 
 
 def test_figures():

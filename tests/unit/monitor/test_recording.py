@@ -1,9 +1,9 @@
 import msgspec
 import pytest
 
+from spectre_cli.tui import history
 from spectre_cli.tui.replay import ReplayFeed
 from spectre_runtime.errors import SpectreError, UsageError
-from spectre_runtime.telemetry import history
 from spectre_runtime.telemetry.recording import MAX_LINE_CHARS, Recording, RecordingWriter
 from spectre_runtime.telemetry.snapshot import Event, Round
 from tests.unit.monitor.real_run import RUN, changed, history_of, snapshots
@@ -48,11 +48,13 @@ def test_rounds_and_events_are_kept_once_and_a_restart_begins_anew(path):
 
 def test_history_adds_up_to_the_counters_of_the_real_run():
     first, *_, last = snapshots()
-    work = [sample.work for sample in history_of(snapshots()).samples]
-    assert sum(each.tokens for each in work) == last.totals.tokens - first.totals.tokens > 0
+    work = [sample.gains for sample in history_of(snapshots()).samples]
+    assert (
+        sum(each.get("tokens", 0) for each in work) == last.totals.tokens - first.totals.tokens > 0
+    )
     assert last.totals.accepted > first.totals.accepted
     for kind, total in last.totals.rounds.items():
-        assert sum(each.rounds.get(kind, 0) for each in work) == total - first.totals.rounds[kind]
+        assert sum(each.get(kind, 0) for each in work) == total - first.totals.rounds[kind]
 
 
 def test_history_is_bounded_and_covers_the_longest_window():
@@ -140,6 +142,6 @@ def test_a_replay_keeps_pace_pauses_and_shortens_an_outage(path):
         return [snapshot.time for snapshot in feed.take(paused)]
 
     assert [after(0), after(0.5), after(60, paused=True), after(1.5)] == [[0], [], [], [2, 4]]
-    assert after(3) == [] and feed.link().silent_s == 6
-    assert after(2) == [900] and feed.link().activity == "replay ended"
-    assert after(60) == [] and feed.link().silent_s is None
+    assert after(3) == [] and feed.state().silent_s == 6
+    assert after(2) == [900] and feed.state().activity == "replay ended"
+    assert after(60) == [] and feed.state().silent_s is None

@@ -7,7 +7,7 @@ import msgspec
 
 from spectre_runtime.telemetry.devices.reader import DeviceSampler
 from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot
-from spectre_runtime.telemetry.record import DeploymentRecord, Process, WorkerRecord, read_record
+from spectre_runtime.telemetry.record import Process, WorkerRecord, read_record
 from spectre_runtime.telemetry.snapshot import RECENT_EVENTS
 
 
@@ -19,12 +19,9 @@ class DrafterReport(msgspec.Struct, frozen=True):
 
 
 def own_home() -> str:
-    home = os.environ.get("SPECTRE_HOME")
-    return (
-        os.fsencode(os.path.realpath(os.path.expanduser(home))).decode(errors="replace")
-        if home
-        else ""
-    )
+    home = os.environ.get("SPECTRE_HOME", "")
+    path = os.path.realpath(os.path.expanduser(home))
+    return os.fsencode(path).decode(errors="replace") if home else ""
 
 
 def read_report(data: bytes | None) -> DrafterReport | None:
@@ -39,20 +36,16 @@ def completed(report: DrafterReport, sampler: DeviceSampler | None = None) -> Dr
     snapshot = report.snapshot
     record = read_record(Path(report.run_dir)) if report.run_dir else None
     if record:
-        _add_supervisors_view(snapshot, record)
+        runs_alone = len(record.workers) == 1  # or its phase and events are mostly the target's
+        if record.phase == "stopping" or (runs_alone and record.phase != "ready"):
+            snapshot.state = record.phase
+        if runs_alone:
+            events = sorted([*snapshot.events, *record.events], key=lambda event: event.time)
+            snapshot.events = events[-RECENT_EVENTS:]
     if sampler:
         supervised = [w for w in record.workers if w.url == snapshot.url] if record else []
         snapshot.devices = sampler.sample(supervised or [_as_worker(report)])
     return snapshot
-
-
-def _add_supervisors_view(snapshot: DrafterSnapshot, record: DeploymentRecord) -> None:
-    runs_alone = len(record.workers) == 1  # or the phase and the events are mostly the target's
-    if record.phase == "stopping" or (runs_alone and record.phase != "ready"):
-        snapshot.state = record.phase
-    if runs_alone:
-        events = sorted([*snapshot.events, *record.events], key=lambda event: event.time)
-        snapshot.events = events[-RECENT_EVENTS:]
 
 
 def _as_worker(report: DrafterReport) -> WorkerRecord:

@@ -8,17 +8,6 @@ from msgspec import Struct, field
 
 from spectre_runtime.telemetry.snapshot import SCHEMA, Device, Event, NativeLoad, Snapshot, State
 
-__all__ = [
-    "AnySnapshot",
-    "DraftLoad",
-    "DraftWork",
-    "DrafterSnapshot",
-    "DrafterTotals",
-    "NativeCost",
-    "ServedTarget",
-    "decode_snapshot",
-]
-
 _LOOPBACK = re.compile(r"//(127\.0\.0\.1|\[::1\]|localhost):")
 
 
@@ -36,7 +25,6 @@ class DraftWork(Struct, kw_only=True):
 
 class ServedTarget(Struct, kw_only=True):
     number: int  # from 1, in the order of arrival, and never used again
-    # An older target tells none of these four.
     model: str | None = None
     url: str | None = None  # as its own machine reaches it
     host: str | None = None
@@ -100,12 +88,16 @@ class DrafterSnapshot(Struct, kw_only=True):
     events: list[Event] = []  # oldest first
     devices: list[Device] = []
 
+    @property
+    def connected_targets(self) -> int:
+        return sum(target.connected for target in self.targets)
+
 
 AnySnapshot = Snapshot | DrafterSnapshot
 
 
 class _Role(Struct):
-    role: str = "target"  # which an older target leaves out
+    role: str = "target"  # which early recordings leave out
 
 
 def decode_snapshot(data: bytes | str, strict: bool = True) -> AnySnapshot:

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import count
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from spectre_runtime.link.protocol.drafter_end import DrafterEnd
 from spectre_runtime.link.protocol.messages import Drafts, Load, ToTarget
@@ -128,13 +128,10 @@ class DrafterStats:
 
 
 def _target(peer: Peer, usage: _TargetUsage, now: float) -> ServedTarget:
-    streams, silent_s, identity = list(peer.streams.values()), now - peer.heard, peer.identity
+    streams, silent_s = list(peer.streams.values()), now - peer.heard
     return ServedTarget(
         number=usage.number,
-        model=identity.model if identity else None,
-        url=identity.url if identity else None,
-        host=identity.host if identity else None,
-        replica=identity.replica if identity else None,
+        **asdict(peer.identity) if peer.identity else {},
         connected=silent_s < SILENT_AFTER_S,
         silent_s=max(0.0, silent_s),
         requests=len(streams),

@@ -2,8 +2,6 @@
 
 import msgspec
 
-__all__ = ["Costs"]
-
 
 class Costs(msgspec.Struct, frozen=True, kw_only=True):
     verify_ms: dict[int, float]  # by tokens in the pass, at a short context

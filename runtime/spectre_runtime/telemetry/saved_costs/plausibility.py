@@ -19,7 +19,7 @@ CORRECTABLE = 4.0  # live rounds lower the planner's start-up costs by this fact
 
 
 class Contradiction(NamedTuple):
-    slow: SweepPoint  # the one to doubt, since a disturbance only ever slows
+    slow: SweepPoint  # the suspect one, since a disturbance can only slow a pass
     text: str
 
 

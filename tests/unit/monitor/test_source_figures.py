@@ -24,10 +24,9 @@ def test_status_gives_each_sources_share(capsys):
     assert "lookup: 300 of 400 accepted  30% of all tokens" in printed
 
 
-def test_an_older_targets_drafts_are_the_models(capsys):
+def test_the_drafts_of_a_recording_that_names_no_source_are_the_models(capsys):
     values = scrape(OLDER)
     assert values["spectre_source_accepted_tokens_total", "model"] == OLDER.totals.accepted > 0
-    assert values["spectre_source_drafted_tokens_total", "lookup"] == 0
     show_status(OLDER)
     assert "lookup" not in capsys.readouterr().out + screen([OLDER], LARGE)
 
@@ -49,7 +48,29 @@ def test_a_target_with_no_drafter_is_healthy():
     alone = changed(BOTH, state="ready", drafters=[], target={"running": 1})
     shown = screen([changed(alone, speculation={"speedup": 1.5})], LARGE)
     assert "HEALTHY" in shown
-    assert "lookup drafts alone" in shown
+    assert "no remote drafter" in shown
+
+
+@pytest.mark.parametrize("has_drafter", [True, False])
+def test_a_new_source_shows_by_its_name_alone(has_drafter, capsys):
+    model = SOURCES["model"] if has_drafter else SourceTotals()
+    now = changed(
+        BOTH,
+        drafters=BOTH.drafters if has_drafter else [],
+        totals={
+            "accepted": 800,
+            "sources": SOURCES | {"model": model, "toy": SourceTotals(500, 400)},
+        },
+    )
+    show_status(now)
+    status = capsys.readouterr().out
+    assert "toy:    400 of 500 accepted  40% of all tokens" in status
+    assert scrape(now)["spectre_source_drafted_tokens_total", "toy"] == 500
+    assert scrape(now)["spectre_source_accepted_tokens_total", "toy"] == 400
+    assert "toy 50%" in screen([now], SMALL)
+    large = " ".join(screen([now], LARGE).split())
+    assert "accepted from toy 400 of 500" in large
+    assert ("from model" in large) == ("model:" in status) == has_drafter
 
 
 def test_a_benchmark_adds_up_each_sources_gains():

@@ -3,11 +3,6 @@
 import re
 import time
 
-from rich.style import Style
-
-from spectre_cli.tui.lines import Line, fit, text, width_of
-from spectre_cli.tui.palette import BOLD, MUTED
-
 UNKNOWN = "–"
 
 
@@ -38,8 +33,8 @@ def latency(ms: float | None) -> str:
     return f"{ms / 1000:.1f} s" if ms >= 1000 else f"{ms:.{1 if ms < 10 else 0}f} ms"
 
 
-def gibibytes(size: int | None) -> str:
-    return UNKNOWN if size is None else f"{size / (1 << 30):.1f}"
+def gibibytes(size: int | None, digits: int) -> str:
+    return UNKNOWN if size is None else f"{size / (1 << 30):.{digits}f}"
 
 
 def duration(seconds: float) -> str:
@@ -59,7 +54,7 @@ def clock(unix_time: float) -> str:
         return UNKNOWN
 
 
-def plural(number: int, one: str, many: str | None = None) -> str:
+def plural(number: float, one: str, many: str | None = None) -> str:
     return f"{count(number)} {one if number == 1 else many or one + 's'}"
 
 
@@ -69,12 +64,3 @@ def model_name(model: str | None) -> str:
     is_hub_id_or_path = len(parts) == 2 or not parts[0]
     shorten = is_hub_id_or_path and re.fullmatch(r"[\w./-]+", model or "")
     return parts[-1] if shorten else model or UNKNOWN
-
-
-def labelled(label: str, value: str, style: Style = BOLD) -> Line:
-    return text(f"{label} ", MUTED) + text(value, style)
-
-
-def table_row(label: str, value: str, width: int, style: Style = BOLD) -> Line:
-    figure = text(f" {value}", style)
-    return fit(text(label, MUTED), width - width_of(figure)) + figure

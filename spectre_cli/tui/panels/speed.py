@@ -1,0 +1,107 @@
+"""How fast a target serves: throughput, speed-up, latencies, and where its time goes."""
+
+from spectre_cli.reports.figures import count, duration, latency, percent, rate
+from spectre_cli.reports.notes import SLOWER_BELOW, old_rounds
+from spectre_cli.tui.charts import Trace, bars, meter, round_top, traces
+from spectre_cli.tui.lines import Body, Line, divide, labelled, muted, spread, table_row, text
+from spectre_cli.tui.palette import ACCENT, BOLD, FAINT, GOOD, KIND_STYLES, MUTED, WARN
+from spectre_cli.tui.timeline import Timeline
+from spectre_cli.tui.view import View
+from spectre_runtime.telemetry.snapshot import Snapshot
+
+
+def throughput(view: View[Snapshot], width: int, height: int) -> Body:
+    """Tokens a second, in the colour of the rounds that made them."""
+    timeline, totals, seconds = (
+        Timeline(view, width, height),
+        view.now.totals,
+        view.gains["seconds"],
+    )
+    kinds = [column[-1].kind if column else None for column in view.columns(timeline.width)]
+    chart = timeline.bars("tokens_per_s", [KIND_STYLES[kind or "plain"] for kind in kinds])
+    now = _load(view.now)
+    load = [
+        ("1st token", now["ttft_ms"]),
+        ("per token", now["tpot_ms"]),
+        ("running", now["running"]),
+        ("queued", now["queued"]),
+    ]
+    rates = [
+        ("tok/s now", rate(view.now.target.tokens_per_s)),
+        ("mean", rate(view.gains["tokens"] / seconds if seconds else None)),
+        ("peak", rate(view.peak("tokens_per_s"))),
+    ]
+    in_all = [("all tokens", count(totals.tokens)), ("all requests", count(totals.requests))]
+    figures = load + rates[1:] if height < 8 else [*rates, ("", ""), *load, ("", ""), *in_all]
+    note = muted(f"tok/s, last {duration(view.controls.window_s)}")
+    return Body(timeline.join(chart, timeline.table(figures)), [note])
+
+
+def speedup(view: View[Snapshot], width: int, height: int) -> Body:
+    timeline = Timeline(view, width, height, has_figures=False)
+    speedups = view.series("speedup", 2 * timeline.width)
+    top = round_top(speedups, least=2)
+    drawn = [
+        Trace([1.0] * len(speedups), MUTED, dashed=True),
+        Trace(speedups, GOOD),
+        Trace([each if each and each < SLOWER_BELOW else None for each in speedups], WARN),
+    ]
+    plot = traces(drawn, top, timeline.rows, view.controls.ascii_only)
+    return Body(timeline.scaled(plot, top, "{:g}×".format), [muted("estimated"), muted("╌ plain")])
+
+
+def requests(view: View[Snapshot], width: int, height: int) -> Body:
+    charts = (
+        ("running", "running", count, ACCENT),
+        ("queued", "queued", count, WARN),
+        ("first token", "ttft_ms", latency, KIND_STYLES["serial"]),
+        ("per token", "tpot_ms", latency, KIND_STYLES["serial"]),
+    )
+    lines: list[Line] = []
+    for (label, name, show, style), rows in zip(charts, divide(height, [1] * 4), strict=True):
+        peak, now = view.peak(name), labelled(label, _load(view.now)[name])
+        lines.append(spread(now, muted(f"peak {show(peak)}"), width))
+        lines += bars(view.series(name, width), peak or 1, rows - 1, style)
+    used, room = view.now.target.kv_tokens, view.now.target.kv_capacity
+    share = used / room if used is not None and room else None
+    return Body(lines, [muted(f"KV {percent(share)} of {count(room)}")])
+
+
+def time_spent(view: View[Snapshot], width: int, height: int) -> Body:
+    """Where the target's time went in the window, and what has gone wrong on the link."""
+    phases = [
+        ("verify", view.gains["verify"], ACCENT),
+        ("await drafts", view.gains["wait"], WARN),
+        ("prefill", view.gains["prefill"], KIND_STYLES["serial"]),
+    ]
+    busy = sum(seconds for _, seconds, _ in phases)
+    # A long pass is counted when it ends, so the phases can exceed the window.
+    whole = max(busy, view.gains["seconds"] * (len(view.now.replicas) or 1))
+    lines: list[Line] = []
+    for label, seconds, style in [*phases, ("idle, other", whole - busy, MUTED)]:
+        share = seconds / whole if whole else None
+        bar = meter([(share, "■", style)], width - 18)
+        lines.append(muted(label.ljust(13)) + bar + text(percent(share).rjust(5), BOLD))
+    lines.append(muted("since the start ") + text("─" * (width - 16), FAINT))
+    totals = view.now.totals
+    for label, number in (
+        ("missed replies", totals.missed_replies),
+        ("stale replies", totals.stale_replies),
+        ("breaker trips", totals.breaker_trips),
+        ("resyncs", totals.resyncs),
+        ("refused by a drafter", totals.refusals),
+        ("bad frames", totals.bad_frames),
+        *((f"plain: {why}", number) for why, number in totals.plain_requests.items()),
+    ):
+        lines.append(table_row(width, label, count(number), WARN + BOLD if number else MUTED))
+    return Body(lines, [muted(f"last {duration(view.controls.window_s)}")])
+
+
+def _load(now: Snapshot) -> dict[str, str]:
+    target, is_old = now.target, old_rounds(now)
+    return {
+        "running": count(target.running),
+        "queued": count(target.queued),
+        "ttft_ms": latency(None if is_old else target.ttft_ms),
+        "tpot_ms": latency(None if is_old else target.tpot_ms),
+    }
