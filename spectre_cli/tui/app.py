@@ -21,7 +21,7 @@ from spectre_cli.tui.history import History
 from spectre_cli.tui.layout import PANELS
 from spectre_cli.tui.lines import Line, in_ascii
 from spectre_cli.tui.palette import BACKGROUND, FOREGROUND
-from spectre_cli.tui.view import WINDOWS, Controls, Feed
+from spectre_cli.tui.view import WINDOWS, Controls, SnapshotFeed
 from spectre_runtime.client import Client
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.telemetry.snapshot import Snapshot
@@ -74,7 +74,7 @@ class MonitorApp(App[SpectreError | None]):
 
     def __init__(
         self,
-        feed: Feed,
+        feed: SnapshotFeed,
         controls: Controls,
         set_mode: Callable[[str], object] | None = None,
         client: Client | None = None,

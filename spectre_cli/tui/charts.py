@@ -1,4 +1,4 @@
-"""Bars, traces and meters, drawn in characters."""
+"""Bars, line_chart and meters, drawn in characters."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,7 +19,7 @@ BRAILLE = 0x2800
 DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))
 
 
-class Trace(NamedTuple):
+class ChartLine(NamedTuple):
     values: Series  # two for each cell
     style: Style
     dashed: bool = False
@@ -52,16 +52,16 @@ def bars(values: Series, top: float, height: int, style: Style | Sequence[Style]
     ]
 
 
-def traces(drawn: Sequence[Trace], top: float, height: int, ascii_only: bool) -> list[Line]:
+def line_chart(drawn: Sequence[ChartLine], top: float, height: int, ascii_only: bool) -> list[Line]:
     """Lines of braille dots. Where two share a cell, it has the later one's colour."""
     grid = [[BLANK] * (len(drawn[0].values) // 2) for _ in range(height)]
     lit: dict[tuple[int, int], int] = {}
-    for trace in drawn:
-        mark = "-" if trace.dashed else "*"
-        for x, y in _dots(trace, top, 4 * height):
+    for line in drawn:
+        mark = "-" if line.dashed else "*"
+        for x, y in _dots(line, top, 4 * height):
             row, column = y // 4, x // 2
             bits = lit[row, column] = lit.get((row, column), 0) | DOTS[x % 2][y % 4]
-            grid[row][column] = (mark if ascii_only else chr(BRAILLE + bits), trace.style)
+            grid[row][column] = (mark if ascii_only else chr(BRAILLE + bits), line.style)
     return [from_cells(row) for row in grid]
 
 
@@ -78,13 +78,13 @@ def meter(parts: Sequence[tuple[float | None, str, Style]], width: int) -> Line:
     return line + text("·" * (width - used), FAINT)
 
 
-def _dots(trace: Trace, top: float, height: int) -> Iterator[tuple[int, int]]:
-    """A solid trace joins each value to the one before it."""
+def _dots(line: ChartLine, top: float, height: int) -> Iterator[tuple[int, int]]:
+    """A solid line joins each value to the one before it."""
     before = None
-    for x, value in enumerate(trace.values):
+    for x, value in enumerate(line.values):
         y = None if value is None else round((1 - _share(value, top)) * (height - 1))
-        if y is not None and not (trace.dashed and x // 2 % 2):
-            start = y if before is None or trace.dashed else before
+        if y is not None and not (line.dashed and x // 2 % 2):
+            start = y if before is None or line.dashed else before
             yield from ((x, dot) for dot in range(min(start, y), max(start, y) + 1))
         before = y
 

@@ -16,7 +16,7 @@ from spectre_cli.tui.frame import draw_frame
 from spectre_cli.tui.history import History
 from spectre_cli.tui.live import LiveFeed
 from spectre_cli.tui.replay import ReplayFeed, early_end
-from spectre_cli.tui.view import Controls, Feed, FeedState
+from spectre_cli.tui.view import Controls, FeedState, SnapshotFeed
 from spectre_runtime.client import Client
 from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot
 from spectre_runtime.telemetry.recording import Recording, RecordingWriter
@@ -87,13 +87,13 @@ def _print(shown: Iterable[AnySnapshot], source: str, controls: Controls, as_jso
         return
     history = reduce(History.extended, shown, History())
     width, height = map(max, stdout.size, LEAST_SIZE)
-    if len(history.samples) == 1:  # which is nothing to fill large charts with
+    if len(history.points) == 1:  # which is nothing to fill large charts with
         width, height = min(width, WIDEST_STILL), LEAST_SIZE[1]
     lines = draw_frame(history, FeedState(source), controls, width, height)
     stdout.print(SegmentLines(lines[:-1], new_lines=True), crop=False)
 
 
-def _show(feed: Feed, controls: Controls, client: Client | None = None) -> None:
+def _show(feed: SnapshotFeed, controls: Controls, client: Client | None = None) -> None:
     """Without a client, no key changes the server."""
     # Textual takes a moment to import, and scripts do not need it.
     from spectre_cli.tui.app import MonitorApp

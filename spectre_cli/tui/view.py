@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Generic, Protocol, TypeVar
 
-from spectre_cli.tui.history import History, Sample
+from spectre_cli.tui.history import ChartPoint, History
 from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot
 
 WINDOWS = {"1m": 60, "5m": 300, "15m": 900, "1h": 3600}
@@ -26,7 +26,7 @@ class FeedState:
     warning: str | None = None  # about the recording
 
 
-class Feed(Protocol):
+class SnapshotFeed(Protocol):
     """Where snapshots come from: a server, or a recording."""
 
     def take(self, paused: bool = False) -> list[AnySnapshot]:
@@ -48,17 +48,17 @@ class Controls:
 
 
 class View(Generic[Shown]):
-    """The latest snapshot, and the samples of the chosen window."""
+    """The latest snapshot, and the points of the chosen window."""
 
     def __init__(self, now: Shown, history: History, controls: Controls) -> None:
         self.now, self.history, self.controls = now, history, controls
-        self._times = [sample.time for sample in history.samples]
-        self._window = history.samples[bisect_right(self._times, now.time - controls.window_s) :]
+        self._times = [point.time for point in history.points]
+        self._window = history.points[bisect_right(self._times, now.time - controls.window_s) :]
         self.gains = total_gains(self._window)
-        self._columns: dict[int, list[Sequence[Sample]]] = {}
+        self._columns: dict[int, list[Sequence[ChartPoint]]] = {}
 
-    def columns(self, width: int) -> list[Sequence[Sample]]:
-        """The window's samples in `width` equal stretches of time, oldest first."""
+    def columns(self, width: int) -> list[Sequence[ChartPoint]]:
+        """The window's points in `width` equal stretches of time, oldest first."""
         if width not in self._columns:
             step = self.controls.window_s / max(1, width)
             # Edges at whole multiples of the step keep a chart from shimmering as it scrolls.
@@ -75,22 +75,22 @@ class View(Generic[Shown]):
     def peak(self, name: str) -> float | None:
         return max(_known(name, self._window), default=None)
 
-    def _between(self, start: float, end: float) -> Sequence[Sample]:
-        samples = self.history.samples
+    def _between(self, start: float, end: float) -> Sequence[ChartPoint]:
+        points = self.history.points
         first, after = bisect_right(self._times, start), bisect_right(self._times, end)
         if first < after:
-            return samples[first:after]
-        # A column narrower than a poll shows the sample that covers its time.
-        return [s for s in samples[first : first + 1] if s.time - s.gains.get("seconds", 0) < end]
+            return points[first:after]
+        # A column narrower than a poll shows the point that covers its time.
+        return [p for p in points[first : first + 1] if p.time - p.gains.get("seconds", 0) < end]
 
 
-def total_gains(samples: Sequence[Sample]) -> defaultdict[str, float]:
+def total_gains(points: Sequence[ChartPoint]) -> defaultdict[str, float]:
     totals: defaultdict[str, float] = defaultdict(float)
-    for sample in samples:
-        for name, gain in sample.gains.items():
+    for point in points:
+        for name, gain in point.gains.items():
             totals[name] += gain
     return totals
 
 
-def _known(name: str, samples: Sequence[Sample]) -> list[float]:
-    return [value for sample in samples if (value := sample.figures.get(name)) is not None]
+def _known(name: str, points: Sequence[ChartPoint]) -> list[float]:
+    return [value for point in points if (value := point.figures.get(name)) is not None]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from spectre_cli.reports.figures import count, latency, percent, ratio
 from spectre_cli.reports.notes import drafting_sources, old_measurements
 from spectre_cli.tui import lines as ln
-from spectre_cli.tui.charts import Trace, bars, meter, traces
+from spectre_cli.tui.charts import ChartLine, bars, line_chart, meter
 from spectre_cli.tui.lines import Body, Line, labelled, muted, table_row, text
 from spectre_cli.tui.palette import ACCENT, BOLD, GOOD, KIND_STYLES, WARN
 from spectre_cli.tui.timeline import Figure, Timeline
@@ -21,10 +21,10 @@ def rollback(view: View[Snapshot], width: int, height: int) -> Body:
     """The rollback ratio r against r*, and the three figures that r* comes from."""
     timeline, now = Timeline(view, width, height), view.now.speculation
     drawn = [
-        Trace(view.series("rollback_ratio", 2 * timeline.width), ACCENT),
-        Trace(view.series("r_star", 2 * timeline.width), WARN, dashed=True),
+        ChartLine(view.series("rollback_ratio", 2 * timeline.width), ACCENT),
+        ChartLine(view.series("r_star", 2 * timeline.width), WARN, dashed=True),
     ]
-    chart = timeline.scaled(traces(drawn, 1, timeline.rows, view.controls.ascii_only), 1)
+    chart = timeline.scaled(line_chart(drawn, 1, timeline.rows, view.controls.ascii_only), 1)
     r, r_star = (ratio(now.rollback_ratio), ACCENT + BOLD), (ratio(now.r_star), WARN + BOLD)
     terms: list[Figure] = [
         ("T_D draft", latency(now.t_draft_ms)),

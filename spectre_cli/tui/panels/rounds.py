@@ -32,7 +32,7 @@ def rounds(view: View[Snapshot], width: int, height: int) -> Body:
 
 
 def _lanes(view: View, timeline: Timeline, rows: int, counts: dict[RoundKind, float]) -> list[Line]:
-    columns = [total_gains(samples) for samples in view.columns(timeline.width)]
+    columns = [total_gains(points) for points in view.columns(timeline.width)]
     wholes = [max(1, sum(gains[kind] for kind in counts)) for gains in columns]
     total, label_width = sum(counts.values()), timeline.scale_width - 1
     chart: list[Line] = []

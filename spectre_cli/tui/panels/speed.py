@@ -2,7 +2,7 @@
 
 from spectre_cli.reports.figures import count, duration, latency, percent, rate
 from spectre_cli.reports.notes import SLOWER_BELOW, old_rounds
-from spectre_cli.tui.charts import Trace, bars, meter, round_top, traces
+from spectre_cli.tui.charts import ChartLine, bars, line_chart, meter, round_top
 from spectre_cli.tui.lines import Body, Line, divide, labelled, muted, spread, table_row, text
 from spectre_cli.tui.palette import ACCENT, BOLD, FAINT, GOOD, KIND_STYLES, MUTED, WARN
 from spectre_cli.tui.timeline import Timeline
@@ -42,11 +42,11 @@ def speedup(view: View[Snapshot], width: int, height: int) -> Body:
     speedups = view.series("speedup", 2 * timeline.width)
     top = round_top(speedups, least=2)
     drawn = [
-        Trace([1.0] * len(speedups), MUTED, dashed=True),
-        Trace(speedups, GOOD),
-        Trace([each if each and each < SLOWER_BELOW else None for each in speedups], WARN),
+        ChartLine([1.0] * len(speedups), MUTED, dashed=True),
+        ChartLine(speedups, GOOD),
+        ChartLine([each if each and each < SLOWER_BELOW else None for each in speedups], WARN),
     ]
-    plot = traces(drawn, top, timeline.rows, view.controls.ascii_only)
+    plot = line_chart(drawn, top, timeline.rows, view.controls.ascii_only)
     return Body(timeline.scaled(plot, top, "{:g}×".format), [muted("estimated"), muted("╌ plain")])
 
 

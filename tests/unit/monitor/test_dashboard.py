@@ -11,6 +11,7 @@ from spectre_cli.tui.app import MonitorApp
 from spectre_cli.tui.live import LiveFeed
 from spectre_cli.tui.view import Controls, FeedState
 from spectre_runtime.client import Client
+from spectre_runtime.errors import UsageError
 from tests.monitor_screen import on_screen, shows
 from tests.unit.monitor.real_run import LARGE, SMALL, snapshots, until
 
@@ -92,6 +93,23 @@ def test_read_only_and_ascii_hold_in_dialogs_and_after_a_resize():
         await pilot.resize_terminal(*LARGE)
         shown = await shows(app, "8 Speed-up")
         assert "esc closes" in shown and shown.isascii()
+
+    drive(app, SMALL, steps)
+
+
+def test_without_colour_the_choice_shows_and_a_refused_mode_stays_in_the_dialog(monkeypatch):
+    def refuse(mode):
+        raise UsageError(f"No {mode} today.")
+
+    monkeypatch.setenv("NO_COLOR", "1")
+    app = MonitorApp(ListFeed(snapshots()[-1:]), Controls(), refuse)
+
+    async def steps(pilot):
+        await pilot.press("m", "end", "enter")
+        assert "enter applies" in await shows(app, "No off today.")
+        drawn = [each for strip in app.screen._compositor.render_strips() for each in strip]
+        marked = "".join(each.text for each in drawn if each.style and each.style.underline)
+        assert marked.split() == ["off", "plain", "decoding"]
 
     drive(app, SMALL, steps)
 

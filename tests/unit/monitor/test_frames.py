@@ -4,7 +4,7 @@ import pytest
 from rich.cells import cell_len
 
 from spectre_cli.reports import figures
-from spectre_cli.tui.charts import Trace, bars, traces
+from spectre_cli.tui.charts import ChartLine, bars, line_chart
 from spectre_cli.tui.layout import PANELS
 from spectre_cli.tui.palette import GOOD
 from spectre_cli.tui.view import Controls, View
@@ -120,8 +120,8 @@ def test_an_outage_is_a_hole_in_the_charts():
 
 def test_charts_put_values_at_their_heights():
     assert words(bars([None, 0, 0.01, 5, 7.5, 99], 10, 2, GOOD)) == ["    ▄█", " ·▁███"]
-    rising = [Trace([0, 0, 1, 1], GOOD)]
-    assert words(traces(rising, 1, 1, ascii_only=False)) == ["⣀⡏"]
+    rising = [ChartLine([0, 0, 1, 1], GOOD)]
+    assert words(line_chart(rising, 1, 1, ascii_only=False)) == ["⣀⡏"]
 
 
 def test_figures():

@@ -48,7 +48,7 @@ def test_rounds_and_events_are_kept_once_and_a_restart_begins_anew(path):
 
 def test_history_adds_up_to_the_counters_of_the_real_run():
     first, *_, last = snapshots()
-    work = [sample.gains for sample in history_of(snapshots()).samples]
+    work = [point.gains for point in history_of(snapshots()).points]
     assert (
         sum(each.get("tokens", 0) for each in work) == last.totals.tokens - first.totals.tokens > 0
     )
@@ -61,8 +61,8 @@ def test_history_is_bounded_and_covers_the_longest_window():
     kept = history_of(
         with_rounds([n], time=float(n), events=[Event(n, "link", "x")]) for n in range(4000)
     )
-    assert len(kept.samples) == history.KEPT_SAMPLES
-    assert kept.samples[-1].time - kept.samples[0].time >= 3600
+    assert len(kept.points) == history.KEPT_POINTS
+    assert kept.points[-1].time - kept.points[0].time >= 3600
     assert (len(kept.rounds), len(kept.events)) == (history.KEPT_ROUNDS, history.KEPT_EVENTS)
 
 
