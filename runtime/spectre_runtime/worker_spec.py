@@ -2,15 +2,18 @@
 
 A worker is `python -m spectre_runtime.engine.server <SGLang arguments>`. Its spec and its secrets
 travel in the environment, which other users cannot read, unlike a command line.
+
+A field with a `Setting` is also a flag of `spectre up`, whose value reaches it with no more code.
 """
 
 import os
 from collections.abc import Sequence
 from functools import cache
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
+from spectre_runtime.setting_types import LINK, PLACEMENT, SPECULATION, Count, Setting, Share
 from spectre_runtime.telemetry.saved_costs.measurements import Costs
 from spectre_runtime.tuning import Tuning
 
@@ -41,9 +44,16 @@ class PlainSpec(msgspec.Struct, frozen=True, kw_only=True, tag="plain"):
     model: str  # the name shown to people, not the local path
     device: Literal["cpu", "cuda"]
     run_dir: str  # private to the user and to this deployment
-    cpu_kernel: CpuKernel = "auto"
-    fast_paths: bool = True  # with graphs: bursts of draft steps, and passes prepared ahead
     replicas: int = 1  # data-parallel ones, which a drafter never has
+    cpu_kernel: Annotated[
+        CpuKernel, Setting(PLACEMENT, "KIND", "The matrix kernel", needs=("cpu",))
+    ] = "auto"
+    fast_paths: Annotated[
+        bool, Setting(PLACEMENT, None, "On a GPU, draft in bursts and prepare passes ahead")
+    ] = True
+    allow_insecure_link: Annotated[
+        bool, Setting(LINK, None, "Allow TCP beyond loopback with no secret")
+    ] = False
 
 
 class TargetSpec(PlainSpec, frozen=True, kw_only=True, tag="target"):
@@ -52,21 +62,38 @@ class TargetSpec(PlainSpec, frozen=True, kw_only=True, tag="target"):
     url: str = ""  # of its own API
     tuning: Tuning = Tuning()
     max_gamma: int = DEFAULT_MAX_GAMMA
-    breaker_misses: int = 3  # C_max
-    breaker_rounds: int = 32  # H
     costs: Costs | None = None  # from an earlier start; measured afresh when absent
-    lookup_across_clients: bool = False
-    allow_insecure_link: bool = False  # for drafters that are attached later
+    breaker_misses: Annotated[
+        Count, Setting(LINK, "C_MAX", "Missed replies in a row that open the breaker")
+    ] = 3
+    breaker_rounds: Annotated[Count, Setting(LINK, "H", "Rounds that the breaker stays open")] = 32
+    lookup_across_clients: Annotated[
+        bool,
+        Setting(
+            SPECULATION,
+            None,
+            "Requests with no cache_salt draft from each other's answers, and so can test guesses "
+            "at them. Only for clients that all trust each other",
+        ),
+    ] = False
 
 
 class DrafterSpec(PlainSpec, frozen=True, kw_only=True, tag="drafter"):
     tokenizer_fingerprint: str
     listen: str
     url: str  # of its own API
-    native_every: int = 10  # K
-    draft_kv_share: float = 0.5  # of the KV pool, the most that drafts may hold
-    int8_drafts: bool = True  # on a CPU
     is_borrowed: bool = False  # SGLang's own launcher started it, so it has no run folder
+    native_every: Annotated[
+        Count,
+        Setting(LINK, "K", "A drafter's users get a step after K draft steps", needs=("drafter",)),
+    ] = 10
+    draft_kv_share: Annotated[
+        Share, Setting(LINK, "SHARE", "The most KV that drafts may hold", needs=("drafter",))
+    ] = 0.5
+    int8_drafts: Annotated[
+        bool,
+        Setting(PLACEMENT, None, "On a CPU, draft with 8-bit weights", needs=("cpu", "drafter")),
+    ] = True
 
 
 WorkerSpec = PlainSpec | TargetSpec | DrafterSpec

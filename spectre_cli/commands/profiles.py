@@ -8,8 +8,8 @@ from spectre_cli.deployment.connect import JsonOption
 from spectre_cli.options.profile_files import (
     built_in_profiles,
     find_profile,
-    profile_text,
     read_profile,
+    settings_text,
 )
 from spectre_cli.reports.printing import print_json, say
 
@@ -29,7 +29,7 @@ def profiles(
         if as_json:
             print_json(read_profile(path))
         else:
-            say(profile_text(path).rstrip())
+            say(settings_text(path).rstrip())
         return
     listed = {name: read_profile(path) for name, path in built_in_profiles().items()}
     if as_json:

@@ -4,17 +4,17 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 
 import msgspec
 import typer
 
-from spectre_cli.deployment.dry_run import show_plan
 from spectre_cli.options.settings import Resolved, resolve_up
 from spectre_cli.reports import plan as plan_view
-from spectre_cli.reports.printing import say, stderr
+from spectre_cli.reports.printing import print_json, say, stderr
 from spectre_runtime.client import Client
 from spectre_runtime.deploy.models.files import Report, fetch_weights
+from spectre_runtime.deploy.placement.assumed import assumed_node
 from spectre_runtime.deploy.planning.plan import Launch
 from spectre_runtime.deploy.planning.planner import plan_drafter, plan_up
 from spectre_runtime.deploy.planning.ports import next_free_port, promised_ports, reserve
@@ -35,17 +35,29 @@ def start(
     as_json: bool,
     assume_gpus: str | None = None,
 ) -> None:
-    if dry_run:
-        show_plan(resolved, as_json, assume_gpus)
-        return
-    if assume_gpus is not None:
-        raise UsageError("--assume-gpus only plans. Add --dry-run, or drop it to use this machine.")
     settings = resolved.settings
-    report = _progress()
+    if assume_gpus is not None and not dry_run:
+        raise UsageError("--assume-gpus only plans. Add --dry-run, or drop it to use this machine.")
 
     def plan() -> Launch:
-        return plan_up(settings) if isinstance(settings, UpSettings) else plan_drafter(settings)
+        inspect = True if dry_run else None
+        if isinstance(settings, DrafterSettings):
+            return plan_drafter(settings, inspect=inspect)
+        node = None if assume_gpus is None else assumed_node(assume_gpus, settings)
+        return plan_up(settings, node, inspect=inspect)
 
+    if dry_run:
+        with stderr.status("Checking the plan") if stderr.is_terminal else nullcontext():
+            planned = plan().plan
+        shown = resolved.shown()
+        if planned.max_gamma:  # placement chooses it when the user does not
+            shown["max_gamma"]["value"] = planned.max_gamma
+        if as_json:
+            print_json({"settings": shown, "plan": planned})
+        else:
+            plan_view.show_dry_run(planned, shown)
+        return
+    report = _progress()
     _exit_on_sigterm(report)
     with announced(settings), _planned(plan) as launch:
         _prepare(launch, settings, report)
@@ -100,12 +112,9 @@ def _planned(plan: Callable[[], Launch]) -> Iterator[Launch]:
     with ExitStack() as stack:
         for attempts_left in reversed(range(PLANNING_ATTEMPTS)):
             launch = plan()
-            addresses = [
-                *(worker.url for worker in launch.plan.workers),
-                launch.plan.front.endpoint,
-            ]
+            urls = [worker.url for worker in launch.plan.workers]
             try:
-                stack.enter_context(reserve(filter(None, addresses)))
+                stack.enter_context(reserve(filter(None, [*urls, launch.plan.front.endpoint])))
                 break
             except UsageError:
                 if not attempts_left:

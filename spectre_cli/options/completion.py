@@ -4,15 +4,13 @@ import glob
 import inspect
 import os
 from collections.abc import Callable, Iterable
-from typing import Any, get_args
+from typing import get_args
 
-import msgspec
 from typer.models import ParameterInfo
 
 from spectre_cli.options.profile_files import built_in_profiles
-from spectre_runtime.deploy.settings import Device
-from spectre_runtime.tuning import MODES, Compression, Tuning
-from spectre_runtime.worker_spec import CpuKernel
+from spectre_runtime.setting_types import declarations
+from spectre_runtime.tuning import MODES, Tuning
 
 SHORT_NAMES = (
     *(f"Qwen3-{size}" for size in ("0.6B", "1.7B", "4B", "8B", "14B", "32B")),
@@ -35,7 +33,7 @@ def add_completion(command: Callable[..., None]) -> None:
                 info.autocompletion = completer
 
 
-def _one_of(choices: Iterable[str]) -> Completer:
+def one_of(choices: Iterable[str]) -> Completer:
     return lambda incomplete: [choice for choice in choices if choice.startswith(incomplete)]
 
 
@@ -46,36 +44,29 @@ def _paths(start: str, ending: str) -> list[str]:
 
 
 def _models(incomplete: str) -> list[str]:
-    return _one_of(SHORT_NAMES)(incomplete) + (_paths(incomplete, "/") if incomplete else [])
+    return one_of(SHORT_NAMES)(incomplete) + (_paths(incomplete, "/") if incomplete else [])
 
 
 def _profiles(incomplete: str) -> list[str]:
     files = [path for path in _paths(incomplete, ".toml") if incomplete or path.endswith(".toml")]
-    return _one_of(built_in_profiles())(incomplete) + files
+    return one_of(built_in_profiles())(incomplete) + files
 
 
 def _mode_list(incomplete: str) -> list[str]:
     earlier, comma, last = incomplete.rpartition(",")
-    return [earlier + comma + mode for mode in _one_of(MODES)(last)]
+    return [earlier + comma + mode for mode in one_of(MODES)(last)]
 
 
 def _changes(incomplete: str) -> list[str]:
-    offers = []
-    for field in msgspec.structs.fields(Tuning):
-        values: Iterable[Any] = ("on", "off") if field.type is bool else get_args(field.type)
-        words = [value for value in values if isinstance(value, str)] or [""]
-        offers += [f"{field.name}={word}" for word in words]
-    return _one_of(offers)(incomplete)
+    declared = declarations(Tuning)
+    words = {name: ["on", "off"] if d.takes(bool) else d.choices for name, d in declared.items()}
+    offers = [f"{n}={word}" for n in Tuning.__struct_fields__ for word in words.get(n) or [""]]
+    return one_of(offers)(incomplete)
 
 
 _BY_NAME: dict[str, Completer] = {
     **dict.fromkeys(("target", "draft", "model"), _models),
     **dict.fromkeys(("profile", "up_profile", "profiles.name"), _profiles),
-    **dict.fromkeys(("tool_call_parser", "reasoning_parser"), _one_of(("auto", "off"))),
-    "mode": _one_of(MODES),
     "modes": _mode_list,
-    "compression": _one_of(get_args(Compression)),
-    "device": _one_of(get_args(Device)),
-    "cpu_kernel": _one_of(get_args(CpuKernel)),
     "set_.changes": _changes,
 }

@@ -1,134 +1,103 @@
-"""The flags that `up` and `drafter` share.
+"""Typer's options for the settings, made from their declarations.
 
 A setting's flag is taken as text and is None when absent. `settings.py` converts it, as it does
 the environment and the profile.
 """
 
+import inspect
+from collections.abc import Callable
 from typing import Annotated, Any
 
+import msgspec
 import typer
 
-MODELS = "Models"
-SERVING = "Serving"
-SPECULATION = "Speculation"
-PLACEMENT = "Placement"
-LINK = "Shared drafters"
-LIFECYCLE = "Lifecycle"
+from spectre_cli.options.completion import one_of
+from spectre_runtime import setting_types as types
+from spectre_runtime.deploy.settings import ServerSettings, UpSettings
+from spectre_runtime.setting_types import Declaration, declarations
 
-# Keys of the context's `meta`, and of `setting_flags`, for what an SGLang command line adds.
-PASSED_ON = "sglang_flags"
-SGLANG_MODEL = "sglang_model"
+MODELS, SERVING, PLACEMENT, LIFECYCLE = (
+    types.MODELS,
+    types.SERVING,
+    types.PLACEMENT,
+    types.LIFECYCLE,
+)
 
-# As vLLM and SGLang spell them. They work as flags and as profile keys.
-OTHER_SPELLINGS = {
-    "tensor_parallel_size": "tp",
-    "tp_size": "tp",
-    "data_parallel_size": "dp",
-    "dp_size": "dp",
-    "max_model_len": "context_length",
-    "gpu_memory_utilization": "mem_fraction_static",
-}
+Value = str | None
+Values = list[str] | None
+Command = Callable[..., None]
 
 
-def flag(panel: str, metavar: str | None, text: str, *names: str, default: object = None) -> Any:
-    text = text if default is None else f"{text} Default: {default}."
+def flag(group: str, metavar: str | None, text: str, *names: str, **more: Any) -> Any:
     return typer.Option(
-        *names, metavar=metavar, help=text, rich_help_panel=panel, show_default=False
+        *names, metavar=metavar, help=text, rich_help_panel=group, show_default=False, **more
+    )
+
+
+def setting_named(kind: type[ServerSettings], name: str) -> Declaration | None:
+    """By any of its flags or its key."""
+    wanted = f"--{name.removeprefix('--').replace('_', '-')}"
+    return next(
+        (d for d in declarations(kind).values() if wanted in (d.flag, *d.setting.also)), None
     )
 
 
 def usual_spelling(name: str) -> str:
     """Takes a flag's name without its dashes."""
-    key = name.replace("-", "_")
-    return OTHER_SPELLINGS.get(key, key).replace("_", "-")
+    declared = setting_named(UpSettings, name)
+    return (declared.name if declared else name).replace("_", "-")
 
 
-Value = str | None
-Values = list[str] | None
-Switch = bool | None
+def with_settings(kind: type[ServerSettings]) -> Callable[[Command], Command]:
+    """Gives a command a flag for each setting, which arrives in its `**keywords`."""
+
+    def decorate(command: Command) -> Command:
+        context, *own, _ = inspect.signature(command).parameters.values()
+        # --help shows groups in the order of their first flags. The model leads.
+        declared = sorted(declarations(kind).values(), key=lambda d: d.setting.metavar != "MODEL")
+        declared.sort(key=lambda each: types.GROUPS.index(each.setting.group))
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        added = [
+            inspect.Parameter(each.name, keyword, default=None, annotation=_annotation(each))
+            for each in declared
+        ]
+        command.__signature__ = inspect.Signature([context, *added, *own])  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def _annotation(declared: Declaration) -> Any:
+    repeats = declared.takes(types.Texts) or declared.takes(types.Arguments)
+    return Annotated[
+        bool | None if declared.takes(bool) else Values if repeats else Value, _option(declared)
+    ]
+
+
+def _option(declared: Declaration) -> Any:
+    setting, default = declared.setting, declared.setting.default or declared.default
+    text = setting.help
+    if declared.choices and not declared.takes(types.ParserName):
+        text += f": {', '.join(declared.choices)}"
+    text += ". May repeat" * declared.takes(types.Texts)
+    text += f". Also {' or '.join(setting.also)}" if setting.also else ""
+    if default not in (None, (), msgspec.NODEFAULT):
+        text += f". Default: {('off', 'on')[default] if isinstance(default, bool) else default}"
+    negation = f"/--no{declared.flag[1:]}" if declared.takes(bool) else ""
+    name = declared.flag if declared.flag.startswith("--no-") else declared.flag + negation
+    completer = one_of(declared.choices) if declared.choices else None
+    return flag(setting.group, setting.metavar, f"{text}.", name, autocompletion=completer)
+
+
+Revision = Annotated[Value, _option(declarations(UpSettings)["revision"])]
+DownloadDir = Annotated[Value, _option(declarations(UpSettings)["download_dir"])]
+ContextLength = Annotated[Value, _option(declarations(UpSettings)["context_length"])]
 
 Profile = Annotated[Value, flag(MODELS, "NAME|FILE", "A built-in profile or a TOML file.")]
-Revision = Annotated[
-    Value, flag(MODELS, "REV", "A branch, tag or commit on the hub. Or write ID@REVISION.")
-]
-DownloadDir = Annotated[
-    Value, flag(MODELS, "FOLDER", "Where models from the hub are kept.", default="the hub's cache")
-]
-Host = Annotated[Value, flag(SERVING, "ADDRESS", "Where the API listens.", default="127.0.0.1")]
-ApiKey = Annotated[
-    Value, flag(SERVING, "KEY", "Guards every API. SPECTRE_API_KEY keeps it out of shell history.")
-]
-AdminApiKey = Annotated[
-    Value,
-    flag(
-        SERVING,
-        "KEY",
-        "Only this key changes things. Or set SPECTRE_ADMIN_API_KEY.",
-        default="with --api-key, one that only you can read",
-    ),
-]
-ServedName = Annotated[Value, flag(SERVING, "NAME", "The model's name in the API.")]
-ToolCallParser = Annotated[
-    Value, flag(SERVING, "NAME", "auto, off, or one of SGLang's.", default="auto")
-]
-ReasoningParser = Annotated[
-    Value, flag(SERVING, "NAME", "auto, off, or one of SGLang's.", default="auto")
-]
-EnableMetrics = Annotated[
-    Switch, flag(SERVING, None, "SGLang's metrics, with latency histograms.", default="on")
-]
-ContextLength = Annotated[
-    Value,
-    flag(SERVING, "N", "The longest request, in tokens. Also --max-model-len."),
-]
-Device = Annotated[Value, flag(PLACEMENT, "KIND", "auto, cuda or cpu.", default="auto")]
-MemFraction = Annotated[
-    Value, flag(PLACEMENT, "SHARE", "Share of free GPU memory for weights and KV, as in SGLang.")
-]
-CpuKernel = Annotated[
-    Value, flag(PLACEMENT, "KIND", "Matrix kernel: auto, fp16, bf16 or stock.", default="auto")
-]
-Int8Drafts = Annotated[
-    Switch,
-    flag(PLACEMENT, None, "On a CPU, draft with an 8-bit copy of the weights.", default="on"),
-]
-FastPaths = Annotated[
-    Switch,
-    flag(PLACEMENT, None, "On a GPU, draft in bursts and prepare passes ahead.", default="on"),
-]
-Overlap = Annotated[
-    Switch, flag(PLACEMENT, None, "SGLang's overlap scheduler.", default="on a GPU only")
-]
-NativeEvery = Annotated[
-    Value, flag(LINK, "K", "A drafter's own users get a step after K draft steps.", default=10)
-]
-DraftKvShare = Annotated[
-    Value, flag(LINK, "SHARE", "The most of a drafter's KV that drafts may hold.", default=0.5)
-]
-LinkSecretFile = Annotated[
-    Value,
-    flag(LINK, "FILE", "Holds the secret that encrypts the link. Or set SPECTRE_LINK_SECRET."),
-]
-AllowInsecureLink = Annotated[
-    Switch, flag(LINK, None, "Allow TCP beyond loopback with no secret.", "--allow-insecure-link")
-]
-StartTimeout = Annotated[
-    Value, flag(LIFECYCLE, "SECONDS", "Give up on a start that takes longer.", default=1800)
-]
-DrainTimeout = Annotated[
-    Value, flag(LIFECYCLE, "SECONDS", "Time for requests to finish at a stop.", default=30)
-]
-HangTimeout = Annotated[
-    Value,
-    flag(
-        LIFECYCLE,
-        "SECONDS",
-        "End or restart a worker with a process that is silent for this long.",
-        default=120,
-    ),
-]
+Config = Annotated[Values, flag(SERVING, "FILE", "SGLang's YAML file of flags.", "--config")]
 Detach = Annotated[bool, flag(LIFECYCLE, None, "Return once ready.", "--detach", "-d")]
 DryRun = Annotated[bool, flag(LIFECYCLE, None, "Print the plan and start nothing.", "--dry-run")]
+Json = Annotated[bool, flag(LIFECYCLE, None, "Print the result alone, as JSON.", "--json")]
 AssumeGpus = Annotated[
     Value,
     flag(
@@ -138,10 +107,3 @@ AssumeGpus = Annotated[
         "`up` takes it only with --dry-run.",
     ),
 ]
-Json = Annotated[bool, flag(LIFECYCLE, None, "Print the result alone, as JSON.", "--json")]
-
-
-def setting_flags(context: typer.Context) -> dict[str, Any]:
-    actions = ("profile", "detach", "dry_run", "assume_gpus", "as_json")
-    given = {name: value for name, value in context.params.items() if name not in actions}
-    return given | {key: context.meta.get(key) for key in (PASSED_ON, SGLANG_MODEL)}

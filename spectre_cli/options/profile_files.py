@@ -1,14 +1,13 @@
 """Profiles: TOML files of settings, built in or the user's own."""
 
-import difflib
 import os
 import tomllib
-from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
 
 from spectre_runtime.deploy.text_file import read_text_file
 from spectre_runtime.errors import UsageError
+from spectre_runtime.setting_types import suggestion
 
 DEFAULT_PROFILE = "smollm2"
 PROFILE_VERSION = 1
@@ -33,14 +32,15 @@ def find_profile(name: str) -> Path:
     )
 
 
-def profile_text(path: Path) -> str:
-    return read_text_file(path, "a profile", PROFILE_LIMIT_BYTES)
+def settings_text(path: Path, what: str = "a profile") -> str:
+    text = read_text_file(path, what, PROFILE_LIMIT_BYTES)
+    return text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a page
 
 
 def read_profile(path: Path) -> dict[str, object]:
     """Its keys in one spelling: `Max-Gamma` is `max_gamma`."""
     try:
-        table = tomllib.loads(profile_text(path).replace("\N{NO-BREAK SPACE}", " "))  # as pasted
+        table = tomllib.loads(settings_text(path))
     except (ValueError, RecursionError) as error:
         raise UsageError(
             f"{path} is not valid TOML: {error}. Write one key = value a line, with text in quotes."
@@ -62,8 +62,3 @@ def read_profile(path: Path) -> dict[str, object]:
             "Upgrade spectre, or correct the file."
         )
     return values
-
-
-def suggestion(wrong: str, known: Iterable[str], cutoff: float = 0.5) -> str:
-    nearest = difflib.get_close_matches(wrong.lower(), list(known), n=1, cutoff=cutoff)
-    return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -49,15 +49,9 @@ def _revision_lines(plan: DeploymentPlan) -> list[str]:
 def show_dry_run(plan: DeploymentPlan, settings: Mapping[str, Mapping[str, object]]) -> None:
     say("Settings", "bold")
     for key, entry in sorted(settings.items(), key=lambda item: item[1]["source"] == "default"):
-        value = (
-            "unset"
-            if entry["value"] in (None, ())
-            else json.dumps(entry["value"], ensure_ascii=False)
-        )
-        say(
-            f"  {key:<20} {value:<40} {entry['source']}",
-            "dim" if entry["source"] == "default" else None,
-        )
+        value, source = entry["value"], entry["source"]
+        text = "unset" if value in (None, ()) else json.dumps(value, ensure_ascii=False)
+        say(f"  {key:<20} {text:<40} {source}", "dim" if source == "default" else None)
     assumed = f", on assumed GPUs ({plan.assumed_gpus})" if plan.assumed_gpus else ""
     say(f"\nPlacement{assumed}", "bold")
     for line in (*placement_lines(plan), *speculation_lines(plan)):

@@ -1,127 +1,226 @@
-"""What the user asked for. Each field is a flag, a profile key and a SPECTRE_* variable."""
+"""What the user asks of `up` and `drafter`. Each field is a flag, a profile key and a variable.
 
-from typing import Annotated, Literal
+A setting that a worker reads is declared in `Tuning` or in that worker's spec, and is taken over
+from there.
+"""
 
-from msgspec import Meta, Struct
+import os
+import re
+from typing import Annotated, Any, Literal
 
-from spectre_runtime.tuning import GAMMA_LIMIT, MIN_GAMMA, Compression, Mode, Tuning
-from spectre_runtime.worker_spec import DEFAULT_MAX_GAMMA, CpuKernel
+from msgspec import Meta, Struct, defstruct
+
+from spectre_runtime.setting_types import (
+    LIFECYCLE,
+    LINK,
+    MODELS,
+    PLACEMENT,
+    SERVING,
+    SPECULATION,
+    Arguments,
+    Count,
+    Indices,
+    Key,
+    ParserName,
+    Port,
+    Seconds,
+    Setting,
+    Share,
+    Text,
+    Texts,
+    Timeout,
+    declarations,
+)
+from spectre_runtime.tuning import GAMMA_LIMIT, MIN_GAMMA, Tuning
+from spectre_runtime.worker_spec import DEFAULT_MAX_GAMMA, DrafterSpec, TargetSpec
 
 LOOPBACK = "127.0.0.1"
-MAX_DRAFTERS = 16
-MAX_REPLICAS = 64  # a drafter serves so many targets
-DEFAULT_GAMMA = Tuning().gamma
 
-# A description finishes the sentence "Use ...", in the error for a value that does not fit.
-Text = Annotated[str, Meta(pattern=r"\A[^\x00]{1,4096}\Z", description="1 to 4096 characters")]
-Texts = Annotated[
-    tuple[Text, ...],
-    Meta(max_length=MAX_DRAFTERS, description=f"a name, or a list of at most {MAX_DRAFTERS}"),
-]
-Arguments = Annotated[
-    tuple[Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")], ...],
-    Meta(description="SGLang's flags, quoted as in a shell"),
-]
-Key = Annotated[
-    str, Meta(pattern=r"\A[!-~]{1,512}\Z", description="1 to 512 ASCII characters, no spaces")
-]
-ParserName = Annotated[
-    str, Meta(pattern=r"\A\w[\w.-]{0,63}\Z", description="auto, off, or one of SGLang's parsers")
-]
-Port = Annotated[int, Meta(ge=1, le=65535, description="a port from 1 to 65535")]
-Count = Annotated[int, Meta(ge=1, le=10**8, description="a whole number from 1 to 100000000")]
-Replicas = Annotated[
-    int, Meta(ge=1, le=MAX_REPLICAS, description=f"a whole number from 1 to {MAX_REPLICAS}")
-]
-Width = Annotated[
-    int,
-    Meta(
-        ge=MIN_GAMMA,
-        le=GAMMA_LIMIT,
-        description=f"a whole number from {MIN_GAMMA} to {GAMMA_LIMIT}",
-    ),
-]
-Share = Annotated[float, Meta(gt=0, le=1, description="a number above 0 and at most 1")]
-Seconds = Annotated[float, Meta(ge=0, le=86400, description="seconds, from 0 to 86400")]
-Timeout = Annotated[float, Meta(ge=1, le=86400, description="seconds, from 1 to 86400")]
-Indices = Annotated[
-    tuple[Annotated[int, Meta(ge=0)], ...],
-    Meta(min_length=1, description="a list of numbers such as 0,1 or 0-3"),
-]
-Device = Literal["auto", "cuda", "cpu"]
+# A drafter serves at most 64 targets.
+Replicas = Annotated[int, Meta(ge=1, le=64, description="a whole number from 1 to 64")]
+_GAMMAS = f"a whole number from {MIN_GAMMA} to {GAMMA_LIMIT}"
+Gamma = Annotated[int, Meta(ge=MIN_GAMMA, le=GAMMA_LIMIT, description=_GAMMAS)]
+_PARSER = Setting(SERVING, "NAME", "auto, off, or one of SGLang's")
+_DRAFTER: Any = ("drafter",)
 
 
-class ServerSettings(Struct, frozen=True, kw_only=True):
+def _extended(base: type[Struct], *owners: type[Struct]) -> type[Struct]:
+    """A subclass of `base` with the settings that `owners` declare."""
+    found = {name: each for owner in owners for name, each in declarations(owner).items()}
+    fields = [(each.name, each.kind, each.default) for each in found.values()]
+    return defstruct("TakenOver", fields, bases=(base,), frozen=True, kw_only=True)
+
+
+class ServerSettings(_extended(Struct, DrafterSpec), frozen=True, kw_only=True):  # type: ignore[misc,call-arg]
     """What `up` and `drafter` have in common."""
 
-    host: Text = LOOPBACK
-    port: Port = 30000
-    api_key: Key | None = None
-    admin_api_key: Key | None = None
-    served_model_name: Text | None = None
-    revision: Text | None = None
-    download_dir: Text | None = None
-    tool_call_parser: ParserName = "auto"
-    reasoning_parser: ParserName = "auto"
-    enable_metrics: bool = True
-    context_length: Count | None = None
-    mem_fraction_static: Share | None = None
-    device: Device = "auto"
-    draft_gpus: Indices | None = None
-    draft_cpus: Indices | None = None
-    draft_args: Arguments = ()
-    cpu_kernel: CpuKernel = "auto"
-    int8_drafts: bool = True
-    fast_paths: bool = True
-    overlap: bool | None = None  # None: on for a GPU, off for the CPU
-    native_every: Count = 10
-    draft_kv_share: Share = 0.5
-    link_secret_file: Text | None = None
-    allow_insecure_link: bool = False
-    start_timeout: Timeout = 1800
-    drain_timeout: Seconds = 30
-    hang_timeout: Timeout = 120
+    revision: Annotated[
+        Text | None, Setting(MODELS, "REV", "A branch, tag or commit on the hub, as in ID@REV")
+    ] = None
+    download_dir: Annotated[
+        Text | None, Setting(MODELS, "FOLDER", "Where models are kept", "the hub's cache")
+    ] = None
+    host: Annotated[Text, Setting(SERVING, "ADDRESS", "Where the API listens")] = LOOPBACK
+    port: Annotated[Port, Setting(SERVING, "PORT", "The target's API")] = 30000
+    api_key: Annotated[
+        Key | None,
+        Setting(SERVING, "KEY", "Guards every API. SPECTRE_API_KEY keeps it out of shell history"),
+    ] = None
+    admin_api_key: Annotated[
+        Key | None,
+        Setting(SERVING, "KEY", "Only this key changes things", "with --api-key, a generated one"),
+    ] = None
+    served_model_name: Annotated[Text | None, Setting(SERVING, "NAME", "Its name in the API")] = (
+        None
+    )
+    context_length: Annotated[
+        Count | None,
+        Setting(SERVING, "N", "The longest request, in tokens", also=("--max-model-len",)),
+    ] = None
+    tool_call_parser: Annotated[ParserName, _PARSER] = "auto"
+    reasoning_parser: Annotated[ParserName, _PARSER] = "auto"
+    enable_metrics: Annotated[bool, Setting(SERVING, None, "SGLang's own metrics")] = True
+    draft_args: Annotated[
+        Arguments, Setting(SERVING, "FLAGS", "For each drafter's SGLang server", needs=_DRAFTER)
+    ] = ()
+    device: Annotated[
+        Literal["auto", "cuda", "cpu"], Setting(PLACEMENT, "KIND", "Where the models run")
+    ] = "auto"
+    draft_gpus: Annotated[
+        Indices | None, Setting(PLACEMENT, "LIST", "One GPU for each drafter", needs=_DRAFTER)
+    ] = None
+    draft_cpus: Annotated[
+        Indices | None, Setting(PLACEMENT, "LIST", "Cores for the drafters", needs=_DRAFTER)
+    ] = None
+    mem_fraction_static: Annotated[
+        Share | None,
+        Setting(
+            PLACEMENT,
+            "SHARE",
+            "The share of free GPU memory for weights and KV",
+            also=("--gpu-memory-utilization",),
+        ),
+    ] = None
+    overlap: Annotated[
+        bool | None, Setting(PLACEMENT, None, "SGLang's overlap scheduler", "on a GPU only")
+    ] = None
+    link_secret_file: Annotated[
+        Text | None,
+        Setting(LINK, "FILE", "Holds the secret that encrypts the link", "SPECTRE_LINK_SECRET"),
+    ] = None
+    start_timeout: Annotated[
+        Timeout, Setting(LIFECYCLE, "SECONDS", "Give up on a start that takes longer")
+    ] = 1800
+    drain_timeout: Annotated[
+        Seconds, Setting(LIFECYCLE, "SECONDS", "Time for requests to finish at a stop")
+    ] = 30
+    hang_timeout: Annotated[
+        Timeout, Setting(LIFECYCLE, "SECONDS", "End or restart a worker that is silent for so long")
+    ] = 120
+
+    @property
+    def sglang_args(self) -> tuple[str, ...]:
+        """The flags that are passed on to the server that these settings start first."""
+        return getattr(self, "target_args", self.draft_args)
+
+    def values_for(self, owner: type[Struct]) -> dict[str, Any]:
+        """Those of the settings that `owner` declares."""
+        return {name: getattr(self, name) for name in declarations(owner)}
 
 
-class UpSettings(ServerSettings, frozen=True, kw_only=True):
-    target: Text
-    draft: Texts = ()
-    draft_endpoint: Texts = ()
-    no_draft: bool = False
-    draft_revision: Text | None = None
-    draft_host: Text | None = None
-    draft_port: Port | None = None
-    mode: Mode = "auto"
-    gamma: Width | None = None  # None: DEFAULT_GAMMA, or max_gamma if that is less
-    max_gamma: Width | None = None  # None: DEFAULT_MAX_GAMMA, or less where GPU memory is short
-    compression: Compression = "auto"
-    compression_ratio: Share = 0.1
-    branches: bool = True
-    lookup: bool = True
-    lookup_across_clients: bool = False
-    breaker_misses: Count = 3
-    breaker_rounds: Count = 32
-    tp: Count | None = None
-    dp: Replicas | None = None
-    target_gpus: Indices | None = None
-    target_cpus: Indices | None = None
-    target_args: Arguments = ()
-    remeasure: bool = False
-    drafter_wait: Seconds = 20
+class UpSettings(_extended(ServerSettings, Tuning, TargetSpec), frozen=True, kw_only=True):  # type: ignore[misc,call-arg]
+    target: Annotated[
+        Text,
+        Setting(MODELS, "MODEL", "A hub id, a folder or a short name", also=("--model-path",)),
+    ]
+    draft: Annotated[
+        Texts,
+        Setting(MODELS, "MODEL", "A small model with the same tokenizer", "the family's smallest"),
+    ] = ()
+    draft_endpoint: Annotated[
+        Texts, Setting(MODELS, "ADDRESS", "The --listen address of a running drafter")
+    ] = ()
+    no_draft: Annotated[bool, Setting(MODELS, None, "Serve with lookup drafts alone")] = False
+    draft_revision: Annotated[Text | None, Setting(MODELS, "REV", "--revision for --draft")] = None
+    draft_host: Annotated[
+        Text | None,
+        Setting(
+            SERVING,
+            "ADDRESS",
+            "Where the drafters' own APIs listen",
+            "--host if you name a drafter or its port, or else 127.0.0.1",
+        ),
+    ] = None
+    draft_port: Annotated[
+        Port | None,
+        Setting(SERVING, "PORT", "The first drafter's API", "the next free one", needs=_DRAFTER),
+    ] = None
+    target_args: Annotated[
+        Arguments, Setting(SERVING, "FLAGS", "For the target's SGLang server, in quotes")
+    ] = ()
+    gamma: Annotated[
+        Gamma | None,
+        Setting(SPECULATION, "N", "Tokens verified for each request, unless the mode is auto", "4"),
+    ] = None
+    max_gamma: Annotated[
+        Gamma | None,
+        Setting(SPECULATION, "N", "The widest round ever", "16, or less where memory is short"),
+    ] = None
+    remeasure: Annotated[bool, Setting(SPECULATION, None, "Ignore saved costs")] = False
+    tp: Annotated[
+        Count | None,
+        Setting(PLACEMENT, "N", "The target's ranks", also=("--tp-size", "--tensor-parallel-size")),
+    ] = None
+    dp: Annotated[
+        Replicas | None,
+        Setting(PLACEMENT, "N", "Target replicas", also=("--dp-size", "--data-parallel-size")),
+    ] = None
+    target_gpus: Annotated[
+        Indices | None, Setting(PLACEMENT, "LIST", "Such as 0,1, within CUDA_VISIBLE_DEVICES")
+    ] = None
+    target_cpus: Annotated[Indices | None, Setting(PLACEMENT, "LIST", "Cores, such as 0-3")] = None
+    drafter_wait: Annotated[
+        Seconds, Setting(LINK, "SECONDS", "Wait so long for a remote drafter, then serve without")
+    ] = 20
 
     def tuning(self) -> Tuning:
-        tuning = Tuning(
-            mode=self.mode,
-            compression=self.compression,
-            compression_ratio=self.compression_ratio,
-            branches=self.branches,
-            lookup=self.lookup,
-        )
+        tuning = Tuning(**self.values_for(Tuning))
         max_gamma = self.max_gamma or DEFAULT_MAX_GAMMA
-        return tuning.changed({"gamma": self.gamma or min(DEFAULT_GAMMA, max_gamma)}, max_gamma)
+        return tuning.changed({"gamma": self.gamma or min(tuning.gamma, max_gamma)}, max_gamma)
+
+    def of_drafter(self, **own: Any) -> "DrafterSettings":
+        """A local drafter's settings. It gets none of those that describe the target's model."""
+        values = self.values_for(ServerSettings)
+        del values["served_model_name"], values["context_length"], values["mem_fraction_static"]
+        for parser in ("tool_call_parser", "reasoning_parser"):
+            values[parser] = "off" if values[parser] == "off" else "auto"
+        return DrafterSettings(**values | own)
 
 
-class DrafterSettings(ServerSettings, frozen=True, kw_only=True):
-    model: Text
-    listen: Text = "tcp://127.0.0.1:30100"
-    port: Port = 30001
+class DrafterSettings(ServerSettings, frozen=True, kw_only=True):  # type: ignore[call-arg]
+    model: Annotated[
+        Text,
+        Setting(MODELS, "MODEL", "A hub id, a folder or a short name", also=("--model-path",)),
+    ]
+    listen: Annotated[
+        Text, Setting(LINK, "ADDRESS", "Where targets connect: tcp://IP:PORT or ipc:///PATH")
+    ] = "tcp://127.0.0.1:30100"
+    port: Annotated[Port, Setting(SERVING, "PORT", "Its own API")] = 30001
+    draft_args: Annotated[Arguments, Setting(SERVING, "FLAGS", "For SGLang", also=("--args",))] = ()
+    draft_gpus: Annotated[Indices | None, Setting(PLACEMENT, "N", "Its GPU", also=("--gpus",))] = (
+        None
+    )
+    draft_cpus: Annotated[Indices | None, Setting(PLACEMENT, "LIST", "Cores", also=("--cpus",))] = (
+        None
+    )
+
+
+def variables() -> dict[str, str]:
+    """The SPECTRE_ variables that are set, less what Kubernetes sets for a service of that name."""
+    return {
+        name: text
+        for name, text in sorted(os.environ.items())
+        if name.upper().startswith("SPECTRE_")
+        and text.strip()
+        and not (name.endswith("PORT") and re.match(r"(tcp|udp|sctp)://", text))
+    }

@@ -69,6 +69,6 @@ def plan(settings, roles):
     return Launch(made, Secrets())
 
 
-launch.plan_up = lambda settings, node=None: plan(settings, ["target", "drafter"])
-launch.plan_drafter = lambda settings: plan(settings, ["drafter"])
+launch.plan_up = lambda settings, node=None, inspect=None: plan(settings, ["target", "drafter"])
+launch.plan_drafter = lambda settings, inspect=None: plan(settings, ["drafter"])
 app.main()

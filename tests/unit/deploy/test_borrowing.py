@@ -10,13 +10,11 @@ from spectre_cli.options.variables import unread_variables
 from spectre_runtime.deploy.models.files import open_model
 from spectre_runtime.deploy.models.vocabulary import read_vocabulary
 from spectre_runtime.deploy.planning.borrowing import (
-    UNSUPPORTED,
     ServedModel,
     borrowed_spec,
     read_link,
     refuse_unsupported,
 )
-from spectre_runtime.deploy.sglang_args.names import full_name
 from spectre_runtime.engine import plugin
 from spectre_runtime.errors import UsageError
 from tests.unit.deploy.described import QWEN3_06B
@@ -83,14 +81,20 @@ def test_a_wrong_variable_is_named(variables, name, value):
         read_link()
 
 
-@pytest.mark.parametrize("option", UNSUPPORTED)
+USUAL = {"tp_size": 1, "disaggregation_mode": "null", "lora_paths": [], "enable_lora": None}
+USUAL |= {"speculative_accept_threshold_acc": 1.0, "ssl_keyfile": "key", "grpc_port": 40000}
+
+
+@pytest.mark.parametrize(
+    "option",
+    """tp_size pp_size dp_size nnodes use_ray speculative_algorithm enable_lora lora_paths
+    disaggregation_mode enable_pdmux encoder_only is_embedding dllm_algorithm tokenizer_worker_num
+    grpc_mode smg_grpc_mode""".split(),  # noqa: SIM905
+)
 def test_what_cannot_draft_is_refused_by_its_flag(option):
-    flag = "--" + option.replace("_", "-")
-    assert full_name(flag) == flag  # SGLang has it
-    usual = {name: off[0] for name, (_, off) in UNSUPPORTED.items()}
-    refuse_unsupported(SimpleNamespace(**usual))
-    with pytest.raises(UsageError, match=f"{flag}.*cannot draft"):
-        refuse_unsupported(SimpleNamespace(**usual | {option: 2}))
+    refuse_unsupported(SimpleNamespace(**USUAL))
+    with pytest.raises(UsageError, match=f"--{option.replace('_', '-')}\\) cannot draft"):
+        refuse_unsupported(SimpleNamespace(**USUAL | {option: 2}))
 
 
 def served(folder, port=1):

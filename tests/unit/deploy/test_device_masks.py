@@ -146,6 +146,43 @@ def test_when_it_is_the_only_gpu_the_error_says_why(nvml, monkeypatch, plan):
         plan(this_node(), device="cuda")
 
 
+@pytest.mark.parametrize("function", ["GetHandleByIndex", "GetMemoryInfo"])
+def test_a_gpu_that_fails_is_the_only_one_skipped(nvml, monkeypatch, function):
+    working = getattr(pynvml, f"nvmlDevice{function}")
+
+    def failing(gpu):
+        if gpu in (1, "GPU-b1"):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
+        return working(gpu)
+
+    monkeypatch.setattr(pynvml, f"nvmlDevice{function}", failing)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,2")
+    assert ([gpu.uuid for gpu in this_node().gpus], this_node().unusable) == (WHOLE[::2], ())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
+    assert [gpu.uuid for gpu in this_node().gpus] == WHOLE[::2]
+    assert this_node().unusable == ("GPU 1 fails: Unknown Error",)
+
+
+def test_a_gpu_in_exclusive_mode_gets_one_server(nvml, monkeypatch, plan, tmp_path):
+    exclusive = pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeMode", lambda handle: exclusive)
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    assert [mask(worker) for worker in plan(this_node()).workers] == WHOLE[:2]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert len(plan(this_node(), drafts=(), no_draft=True).workers) == 1
+    with pytest.raises(SpectreError, match="exclusive mode"):
+        plan(this_node())
+    (tmp_path / "control").touch()  # MPS lets servers share it
+    assert len(plan(this_node()).workers) == 2
+
+
+def test_a_gpu_that_admits_no_process_is_passed_over(nvml, monkeypatch):
+    modes = {"GPU-a0": pynvml.NVML_COMPUTEMODE_PROHIBITED}
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeMode", lambda handle: modes.get(handle, 0))
+    assert [gpu.uuid for gpu in this_node().gpus] == WHOLE[1:] + SLICES
+
+
 def failures(findings):
     return {finding.check: finding.text for finding in findings if finding.verdict == "failed"}
 

@@ -12,7 +12,7 @@ import yaml
 from typer.testing import CliRunner
 
 from spectre_cli.app import app
-from spectre_runtime.deploy.sglang_args.names import full_name
+from spectre_runtime.deploy.sglang_args.flags import SglangFlags
 from spectre_runtime.worker_spec import SGLANG_VERSION
 
 ROOT = Path(__file__).parents[3]
@@ -103,8 +103,8 @@ def test_a_server_listens_where_it_is_probed_and_has_time_to_drain(settings_of, 
 
 
 def test_the_borrowed_server_has_only_flags_of_sglangs():
-    flags = [word for word in container("small-model")["args"] if word.startswith("--")]
-    assert flags and list(map(full_name, flags)) == flags
+    flags = SglangFlags(container("small-model")["args"])
+    assert flags.given and not flags.mistakes
 
 
 def test_the_routers_own_parser_finds_the_targets_in_its_flags():

@@ -7,7 +7,7 @@ import pytest
 from spectre_runtime.deploy.models.files import open_model
 from spectre_runtime.deploy.placement.cpu import memory_warning
 from spectre_runtime.deploy.placement.footprint import footprint
-from spectre_runtime.deploy.sglang_args.refusals import flag_values
+from spectre_runtime.deploy.sglang_args.flags import SglangFlags
 from spectre_runtime.deploy.units import GIB
 from spectre_runtime.errors import SpectreError, UsageError
 from tests.unit.deploy.described import (
@@ -29,7 +29,8 @@ def masks(plan):
 
 
 def flags(worker):
-    return flag_values(worker.command.argv)
+    given = SglangFlags(worker.command.argv).given
+    return {flag: " ".join(values) for flag, values in given.items()}
 
 
 @pytest.mark.parametrize(
@@ -129,12 +130,23 @@ def test_impossible_placements_are_refused(plan, machine, settings, message):
         ({"quantization_config": {"quant_method": "fp8"}}, None, (), 33.1),
         ({"quantization_config": {"quant_method": "fp8"}}, 32 * GIB, (), 32.0),
         ({}, 61 * GIB, ("--quantization", "fp8"), 33.1),
+        ({}, 61 * GIB, ("--quantization", "unquant"), 61.0),
         ({"torch_dtype": "float32"}, 122 * GIB, (), 61.0),
     ],
 )
 def test_weights_are_sized_as_they_will_load(model, config, stored, arguments, gib):
     opened = open_model(model(QWEN3_32B | config, stored_bytes=stored))
     assert footprint(opened, "cuda", arguments).weights / GIB == pytest.approx(gib, abs=0.1)
+
+
+def test_offloaded_layers_leave_their_room_to_the_kv(plan):
+    def tokens(gigabytes):
+        flags = ("--cpu-offload-gb", str(gigabytes), "--chunked-prefill-size", "2048")
+        return plan(gpu_node(2, 141), target_args=flags).front.placement.kv_tokens
+
+    assert tokens(40) - tokens(0) == pytest.approx(40 * GIB / (64 * 8 * 128 * 4), abs=1)
+    assert tokens(100) == tokens(1000)  # the embeddings stay
+    assert masks(plan(gpu_node(1, 48), target_args=("--cpu-offload-gb", "40"))) == ["0", "0"]
 
 
 def test_an_awq_target_fits_where_the_full_one_does_not(plan):

@@ -86,8 +86,9 @@ def test_a_window_that_is_switched_off_passes(plan):
     [
         ("--lora-paths a=b", "drafter", "LoRA"),
         ("--enable-lora", "drafter", "LoRA"),
+        ("--config a.yaml", "target", "own --config"),
         ("--disaggregation-mode=decode", "target", "disaggregation"),
-        ("--pp 2", "target", "pipeline parallelism"),
+        ("--pipeline 2", "target", "pipeline parallelism"),
         ("--dp-size 2", "drafter", "data parallelism"),
         ("--enable-dp-attention", "target", "DP attention"),
         ("--speculative-num-steps 1", "target", "another speculative algorithm"),
@@ -97,7 +98,7 @@ def test_a_window_that_is_switched_off_passes(plan):
         ("--tp 2", "drafter", "tensor parallelism for a drafter"),
         ("--tp 2", "target", "own --tp"),
         ("--api-key x", "target", "own --api-key"),
-        ("page-size 4", "target", "starts with"),
+        ("page-size 4", "target", "belongs to no flag"),
     ],
 )
 def test_unsupported_arguments_are_refused_by_name(arguments, role, message):

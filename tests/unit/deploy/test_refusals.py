@@ -1,14 +1,18 @@
 """What SGLang would refuse, or crash on, only after the weights had loaded."""
 
+from fnmatch import filter as matching
+
 import pytest
 
-from spectre_runtime.deploy.sglang_args.refusals import check_arguments
+from spectre_runtime.deploy.sglang_args.flags import options
+from spectre_runtime.deploy.sglang_args.refusals import REFUSALS, check_arguments
 from spectre_runtime.errors import UsageError
 from tests.unit.deploy.described import (
     BLOCK_FP8,
     QWEN3_30B,
     QWEN3_32B,
     QWEN3_235B,
+    SMOLLM2_135M,
     gpu,
     gpu_node,
     node,
@@ -37,6 +41,29 @@ def test_flags_that_speculation_rules_out_are_refused_for_the_target_alone(argum
 
 def test_those_flags_pass_when_switched_off():
     check_arguments(["--weight-cache-mode", "off", "--dwdp-size", "1"], "target")
+
+
+def test_every_refusal_names_flags_that_sglang_has():
+    names = {option.name for option in options().values()}
+    for pattern in (pattern for refusal in REFUSALS for pattern in refusal.flags.split()):
+        assert matching(names, pattern.partition("=")[0].removesuffix("!")), pattern
+
+
+def test_all_that_is_wrong_with_both_servers_flags_is_named_at_once(plan):
+    target = "--pp-size 2 --enable-mixed-chunk --enable-hicache --page-size big --max-num-seqs 8"
+    with pytest.raises(UsageError) as caught:
+        plan(node(), "./absent", target_args=tuple(target.split()), draft_args=("--enable-lora",))
+    lines = str(caught.value).splitlines()
+    named = ["--max-num-seqs", "--page-size", "--pp-size", "mixed", "hierarchical", "--enable-lora"]
+    assert [flag in line for flag, line in zip(named, lines, strict=True)] == [True] * 6
+
+
+@pytest.mark.parametrize("flag", ["--enable-hierarchical-cache", "--enable-return-routed-experts"])
+def test_flags_that_need_cuda_are_refused_on_a_cpu_alone(plan, flag):
+    small = {"target": SMOLLM2_135M, "drafts": [SMOLLM2_135M], "target_args": (flag,)}
+    with pytest.raises(UsageError, match=f"needs a GPU.* Remove {flag}"):
+        plan(node(), **small)
+    assert flag in plan(gpu_node(1), **small).front.command.argv
 
 
 def test_nvfp4_kv_is_refused_where_sglang_refuses_it(plan):

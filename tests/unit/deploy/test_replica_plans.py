@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from spectre_runtime.deploy.planning import planner
 from spectre_runtime.errors import SpectreError, UsageError
 from spectre_runtime.worker_spec import SPEC_VARIABLE, share_of_replica
 from tests.unit.deploy.described import (
@@ -91,7 +92,8 @@ def test_replicas_share_cores_when_there_are_too_few():
         ({"dp": 2, "target_gpus": (0, 1, 2)}, "names 3"),
         ({"dp": 2, "tp": 2, "target_gpus": (0, 1)}, "names 2"),
         ({"dp": 2, "target_args": ("--dp-size", "3")}, "Give it once"),
-        ({"target_args": ("--dp-size", "two")}, "from 1 to 64"),
+        ({"target_args": ("--dp-size", "two")}, "Use a whole number"),
+        ({"target_args": ("--dp-size", "65")}, "from 1 to 64"),
         ({"dp": 2, "target_args": ("--enable-dp-attention",)}, "DP attention"),
         ({"draft_args": ("--dp-size", "2")}, "data parallelism for a drafter"),
     ],
@@ -105,9 +107,7 @@ def test_a_wrong_plan_is_refused(plan, settings, message):
     "words", ["--dp 2", "--dp-size=2", "--data-parallel-size 2", "--target-args=--dp-size=2"]
 )
 def test_every_spelling_gives_replicas(spectre, model, monkeypatch, words):
-    monkeypatch.setattr(
-        "spectre_runtime.deploy.planning.planner.inspected", lambda launch, _: launch
-    )
+    monkeypatch.setattr(planner, "_inspected", lambda launch, *_: launch)
     pair = ["--target", model(QWEN3_32B), "--draft", model(QWEN3_06B)]
     code, out, errors = spectre("up", *pair, *words.split(), "--dry-run", "--assume-gpus=3xH100")
     assert code == 0 and "2 replicas" in out, errors

@@ -1,8 +1,14 @@
+import json
+import subprocess
+import sys
+
 import pytest
 
 from spectre_cli.options.profile_files import built_in_profiles
 from spectre_cli.options.settings import resolve_up
 from spectre_runtime.errors import UsageError
+from spectre_runtime.worker_spec import SPEC_VARIABLE
+from tests.unit.deploy.described import SMOLLM2_135M
 
 
 @pytest.fixture
@@ -93,3 +99,41 @@ def test_a_mistake_names_the_file_and_the_remedy(profile, text, message):
         resolve_up({}, path)
     assert path in str(caught.value)
     assert message in str(caught.value)
+
+
+# The command, with one more field in the target's spec and no other change.
+WITH_A_NEW_SETTING = """
+import os, shlex, sys
+from typing import Annotated
+from spectre_runtime import worker_spec
+from spectre_runtime.setting_types import SPECULATION, Count, Setting
+
+class TargetSpec(worker_spec.TargetSpec, frozen=True, kw_only=True, tag="target"):
+    tree_width: Annotated[Count, Setting(SPECULATION, "N", "Branches of a tree")] = 2
+
+worker_spec.TargetSpec = TargetSpec
+from spectre_cli.app import app
+
+for line in sys.argv[1:]:
+    variable, *words = shlex.split(line)
+    os.environ["SPECTRE_TREE_WIDTH"] = variable
+    app(words, standalone_mode=False)
+    print("===")
+"""
+
+
+def test_one_field_gives_a_flag_its_help_a_variable_a_profile_key_and_reaches_the_worker(
+    model, profile, monkeypatch
+):
+    monkeypatch.setenv("COLUMNS", "200")
+    up = f"up {model(SMOLLM2_135M)} --no-draft --dry-run --json --assume-gpus 1xH100"
+    path = profile("tree_width = 5")
+    lines = [f"'' {up}", f"'' {up} --tree-width 3", f"4 {up}", f"'' {up} --profile {path}"]
+    call = [sys.executable, "-c", WITH_A_NEW_SETTING, *lines, "'' up --help"]
+    done = subprocess.run(call, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stderr) == (0, "")
+    *results, help_text, _ = done.stdout.split("===")
+    workers = [json.loads(result)["plan"]["workers"][0] for result in results]
+    specs = [json.loads(worker["command"]["variables"][SPEC_VARIABLE]) for worker in workers]
+    assert [spec["tree_width"] for spec in specs] == [2, 3, 4, 5]
+    assert "Branches of a tree. Default: 2." in help_text

@@ -12,6 +12,7 @@ import pytest
 from spectre_runtime.deploy.planning.planner import plain_command, plan_up
 from spectre_runtime.deploy.settings import UpSettings
 from spectre_runtime.deploy.sglang_args import inspection
+from spectre_runtime.deploy.sglang_args.flags import SglangFlags
 from spectre_runtime.errors import UsageError
 from tests.unit.deploy.described import (
     BLOCK_FP8,
@@ -24,7 +25,7 @@ from tests.unit.deploy.described import (
 )
 from tests.unit.deploy.local_hub import LocalHub
 
-# engine.inspection, kept running so that SGLang is imported once.
+# engine.queries.inspection, kept running so that SGLang is imported once.
 INSPECTOR = """
 import gc, sys, msgspec
 gc.disable()
@@ -32,9 +33,14 @@ sys.modules.update(dict.fromkeys(["flashinfer", "cutlass"]))
 from spectre_runtime.engine.queries.inspection import Inspection, flag_lines, inspect, sglang_parser
 parser = sglang_parser()
 for line in sys.stdin:
-    workers = msgspec.json.decode(line, type=list[Inspection] | None)
-    answer = [inspect(parser, worker) for worker in workers] if workers else flag_lines(parser)
-    print("answer", msgspec.json.encode(answer).decode(), flush=True)
+    question = msgspec.json.decode(line)
+    if question is None:
+        answer = flag_lines(parser)
+    elif isinstance(question, str):
+        answer = vars(parser.parse_args(["--model-path", "none", *question.split()]))
+    else:
+        answer = [inspect(parser, each) for each in msgspec.convert(question, list[Inspection])]
+    print("answer", msgspec.json.encode(answer, enc_hook=str).decode(), flush=True)
 """
 
 QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
@@ -108,6 +114,40 @@ def test_the_list_of_flags_is_sglangs(inspector):
     assert listed == inspector(None, None, list[str])
 
 
+@pytest.mark.parametrize(
+    ("line", "flag"),
+    [
+        ("--context-length 32k", "--context-length"),
+        ("--context-length=32Ki", "--context-length"),
+        ("--max-total 25.6k", "--max-total-tokens"),
+        ("--max-prefill-tokens 1M", "--max-prefill-tokens"),
+        ("--max-total-tokens 2Gi", "--max-total-tokens"),
+        ("--ep=2 --numa-node 0 1 --expert-parallel-size 4 --log-requests", "--ep-size"),
+        ("--chunked -1", "--chunked-prefill-size"),
+        ("--page-size 1_6", "--page-size"),
+    ],
+)
+def test_values_are_read_as_sglang_reads_them(inspector, line, flag):
+    theirs = inspector(None, line, dict)[flag[2:].replace("-", "_")]
+    assert SglangFlags(line.split()).number(flag) == theirs
+
+
+def test_sizes_with_suffixes_reach_the_plan(dry_run):
+    result = dry_run("Qwen/Qwen3-8B --context-length 32k --max-total-tokens 40k")
+    assert "--context-length 32000 " in argv(result)
+    assert result["plan"]["workers"][0]["placement"]["kv_tokens"] == 40000
+
+
+@pytest.mark.parametrize("before", ["--trust-remote-code", "--page-size 4", "--numa-node 0 -d"])
+def test_the_model_may_follow_a_flag_of_sglangs(dry_run, before):
+    assert dry_run(f"{before} Qwen/Qwen3-8B")["settings"]["target"]["value"] == "Qwen/Qwen3-8B"
+
+
+def test_every_mistyped_flag_is_named_at_once(spectre):
+    code, _, errors = spectre("up", "--gama", 3, "--enforce-eager", "--page-size", "big")
+    assert (code, errors.count("\n")) == (2, 3)
+
+
 # From the Qwen3 and Llama 3.1 pages of SGLang's cookbook, and the SGLang page of Qwen's manual.
 @pytest.mark.parametrize(
     ("line", "gpus", "tp"),
@@ -179,9 +219,11 @@ def test_flags_reach_the_target_alone_and_spectres_own_become_settings(dry_run, 
         ("--zzz", "There is no flag --zzz."),
         ("--kv-cache-dtype fp8_e5m3", "--kv-cache-dtype cannot be 'fp8_e5m3'. Did you mean fp8_e"),
         ("--tool-call-parser llama3_json", "Did you mean llama3?"),
-        ("--draft-args '--page-size big'", "--page-size: invalid int value: 'big'"),
-        ("--page-size", "--page-size: expected one argument"),
-        ("--trust-remote-code yes", "unrecognized arguments: yes"),
+        ("--draft-args '--page-size big'", "--page-size cannot be 'big'. Use a whole number."),
+        ("--page-size", "--page-size has no value"),
+        ("--trust-remote-code yes", "A word after --trust-remote-code belongs to no flag"),
+        ("--trust-remote-code=yes", "--trust-remote-code is a switch"),
+        ("--context-length 32K", "--context-length cannot be '32K'"),
         ("--port 8000 9000", "A word after --port belongs to no flag"),
         ("--enable-mixed-chunk", "mixed chunks"),
         ("--enable-two-batch-overlap", "does not support two-batch overlap"),
@@ -224,11 +266,50 @@ def test_sglangs_config_file_is_read_and_the_command_line_wins(dry_run, tmp_path
     )
     (tmp_path / "sglang.yaml").write_bytes(text.encode("utf-8-sig"))
     result = dry_run(f"--tp 4 --config {tmp_path}/sglang.yaml")
-    assert argv(result).endswith("--page-size=16 --trust-remote-code --cuda-graph-bs-decode 1 2 ")
+    assert argv(result).endswith("--page-size 16 --trust-remote-code --cuda-graph-bs-decode 1 2 ")
     assert "--tp-size 4 " in argv(result)
     assert "--reasoning-parser" not in argv(result)
     (tmp_path / "sglang.yaml").write_text("tp: 2\napi-key: [hunter2")
     assert "not valid YAML at line 2" in dry_run(f"--config {tmp_path}/sglang.yaml")
+
+
+def test_each_value_of_a_config_is_read_by_its_flags_type(dry_run, tmp_path):
+    (tmp_path / "sglang.yaml").write_text("""
+        lookup: false
+        no-branches: yes
+        mode: off
+        draft: [Qwen/Qwen3-8B]
+        target-gpus: [0, 1]
+        served-model-name: 1.10
+        mem-fraction-static: .8
+        disaggregation-mode: null
+        weight-cache-mode: off
+        lora-strict-loading: false
+        json-model-override-args: {rope_theta: 1000000}
+        kv-cache-dtype: fp8_e4m3
+    """)
+    result = dry_run(f"Qwen/Qwen3-32B --config {tmp_path}/sglang.yaml --draft Qwen/Qwen3-0.6B")
+    expected = {"lookup": False, "branches": False, "mode": "off", "draft": ["Qwen/Qwen3-0.6B"]}
+    expected |= {"target_gpus": [0, 1], "served_model_name": "1.10", "mem_fraction_static": 0.8}
+    assert {key: result["settings"][key]["value"] for key in expected} == expected
+    assert argv(result).endswith(
+        "--weight-cache-mode off --no-lora-strict-loading "
+        '--json-model-override-args {"rope_theta": 1000000} --kv-cache-dtype fp8_e4m3 '
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("lokup: false", "There is no flag --lokup. Did you mean --lookup?"),
+        ("log-requests: perhaps", "log-requests cannot be 'perhaps'. Use true or false."),
+        ("page-size: [1, 2]", "--page-size cannot be '[1, 2]'"),
+        ("gamma: 99", "gamma cannot be '99'"),
+    ],
+)
+def test_a_mistake_in_a_config_names_the_file(dry_run, tmp_path, text, message):
+    (tmp_path / "sglang.yaml").write_text(text)
+    assert f"sglang.yaml: {message}" in dry_run(f"Qwen/Qwen3-8B --config {tmp_path}/sglang.yaml")
 
 
 def test_the_drafter_takes_them_too(spectre, dry_run, model, port):

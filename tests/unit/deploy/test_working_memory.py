@@ -2,7 +2,11 @@ import pytest
 
 from spectre_runtime.deploy.models.files import open_model
 from spectre_runtime.deploy.placement.footprint import footprint
-from spectre_runtime.deploy.placement.server_options import DRAFTER_CHUNK, Economy, server_options
+from spectre_runtime.deploy.placement.server_options import (
+    DRAFTER_CHUNK,
+    BatchLimits,
+    server_options,
+)
 from spectre_runtime.deploy.placement.working_memory import reserve
 from spectre_runtime.deploy.sglang_args.flags import SglangFlags
 from spectre_runtime.deploy.units import GIB, MIB
@@ -30,7 +34,7 @@ def estimate(model):
 
     def make(card, widths=(1,), arguments="", tp=1):
         target = footprint(opened, "cuda", arguments.split(), verify_widths=widths)
-        return reserve(target, card, tp, server_options(target, card, tp, Economy()))
+        return reserve(target, card, tp, server_options(target, card, tp, BatchLimits()))
 
     return make
 
@@ -110,7 +114,7 @@ def test_the_users_chunk_stands_and_is_paid_for(plan):
 
 def test_the_users_graph_sizes_are_not_overridden(plan):
     # SGLang lets a list of sizes win over a largest size, whichever comes later.
-    assert told(plan(gpu_node(4, 24)).front).numbers("--cuda-graph-bs-decode")[-1] == 32
+    assert told(plan(gpu_node(4, 24)).front).values("--cuda-graph-bs-decode")[-1] == "32"
     own = plan(gpu_node(4, 24), target_args=("--cuda-graph-max-bs-decode", "16")).front
     assert not told(own).has("--cuda-graph-bs-decode")
 
@@ -156,11 +160,3 @@ def test_the_chunk_shrinks_to_keep_within_the_users_fraction(plan):
 
 def test_a_drafters_chunk_is_the_one_that_the_worker_uses():
     assert DRAFTER_CHUNK == GPU_DRAFTER_CHUNK
-
-
-def test_flags_are_read_as_sglang_reads_them():
-    flags = SglangFlags(("--ep=2", "--bs", "1", "8", "--chunked", "-1", "--ep-size", "4", "--off"))
-    assert flags.number("--ep-size") == 4
-    assert flags.numbers("--bs") == [1, 8]
-    assert flags.number("--chunked-prefill-size") == -1
-    assert (flags.has("--off"), flags.text("--off"), flags.has("--on")) == (True, None, False)

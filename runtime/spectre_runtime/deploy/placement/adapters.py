@@ -14,10 +14,8 @@ _MLP_MODULES = {"gate_proj", "up_proj", "gate_up_proj", "down_proj"}
 _TABLES = {"embed_tokens", "lm_head"}
 
 
-def adapter_parameters(shape: Architecture, flags: SglangFlags) -> int:
+def adapter_parameters(shape: Architecture, largest: Adapter, flags: SglangFlags) -> int:
     """The pool has room for a batch's adapters, each of the largest rank on every module."""
-    if not (largest := _largest_adapter(flags)):
-        return 0
     modules, every = largest.modules, "all" in largest.modules
     per_layer = 0
     if every or modules - _MLP_MODULES - _TABLES:  # inputs and outputs of q, k, v and o
@@ -29,9 +27,7 @@ def adapter_parameters(shape: Architecture, flags: SglangFlags) -> int:
     return slots * largest.rank * (shape.layers * per_layer + tables)
 
 
-def adapter_arguments(model: Model, device: str, flags: SglangFlags) -> list[str]:
-    if not (largest := _largest_adapter(flags)):
-        return []
+def adapter_arguments(model: Model, device: str, largest: Adapter, flags: SglangFlags) -> list[str]:
     backend = flags.text("--lora-backend")
     if device != "cpu":
         if backend == _CPU_BACKEND:
@@ -50,9 +46,9 @@ def adapter_arguments(model: Model, device: str, flags: SglangFlags) -> list[str
     return [] if backend else ["--lora-backend", _CPU_BACKEND]
 
 
-def _largest_adapter(flags: SglangFlags) -> Adapter | None:
+def largest_adapter(flags: SglangFlags) -> Adapter | None:
     """One as large as any that the server can load. None if it serves no adapters."""
-    adapters = [read_adapter(entry) for entry in flags.values("--lora-paths") or ()]
+    adapters = [read_adapter(entry) for entry in flags.values("--lora-paths")]
     rank, modules = flags.number("--max-lora-rank"), flags.values("--lora-target-modules")
     if not adapters and not flags.has("--enable-lora"):
         return None

@@ -1,13 +1,14 @@
 """Placement on the CPU. By default every model gets all the cores, and they take turns."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import psutil
 
-from spectre_runtime.deploy.placement.demand import Demand, Placement, check_tp, chosen_cpus
+from spectre_runtime.deploy.placement.demand import Demand, Placement, chosen_cpus
 from spectre_runtime.deploy.placement.footprint import Footprint
 from spectre_runtime.deploy.placement.node import Node
-from spectre_runtime.deploy.placement.replicas import replicated_on_cpu
+from spectre_runtime.deploy.placement.splitting import usable_tp_sizes
 from spectre_runtime.deploy.placement.states import most_requests, state_caution, with_states
 from spectre_runtime.deploy.units import GIB, gib
 from spectre_runtime.errors import SpectreError, UsageError
@@ -35,16 +36,22 @@ def place_on_cpu(node: Node, demand: Demand) -> list[Placement]:
         for model in demand.drafters
     ]
     if demand.target:
-        tp = demand.tp or 1
-        check_tp(demand.target, tp)
+        (tp,) = usable_tp_sizes(demand.target, [demand.tp or 1])
         if tp > len(target_cpus):
             raise UsageError(
                 f"--tp {tp} needs a core for each rank, and the target has {len(target_cpus)}. "
                 "Lower --tp, or add to --target-cpus."
             )
-        one = _place(demand.target, target_cpus, TARGET_KV_BYTES, overlap, tp)
-        placements.insert(0, replicated_on_cpu(one, demand.replicas))
-    _check_memory(node, demand, placements)
+        one = _place(demand.target, target_cpus, TARGET_KV_BYTES, overlap)
+        host_bytes = demand.replicas * one.host_bytes
+        placements.insert(0, replace(one, tp=tp, replicas=demand.replicas, host_bytes=host_bytes))
+    if (needed := sum(place.host_bytes for place in placements)) > node.memory:
+        names = " with ".join(model.name for model in (demand.target, *demand.drafters) if model)
+        reason = "" if node.gpus else f" No GPU is visible: {node.why_no_gpu}."
+        raise SpectreError(
+            f"{names} needs about {gib(needed)} on the CPU, and this machine has "
+            f"{gib(node.memory)}.{reason} Use a GPU, a smaller model or a shorter --context-length."
+        )
     return placements
 
 
@@ -64,17 +71,14 @@ def _others(node: Node, taken: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _place(
-    model: Footprint,
-    cpus: tuple[int, ...],
-    kv_budget: int,
-    shared: bool,
-    tp: int = 1,
-    int8_copy: bool = False,
+    model: Footprint, cpus: tuple[int, ...], kv_budget: int, shared: bool, int8_copy: bool = False
 ) -> Placement:
     affordable = min(kv_budget // model.kv_token, max(model.context + SPARE_TOKENS, AMPLE_TOKENS))
-    tokens = model.pool_tokens or max(affordable, (model.required_tokens or 0) + SPARE_TOKENS)
-    tokens = tokens if model.pool_tokens else max(tokens, model.least_pool_tokens)
-    model = _with_affordable_states(model, kv_budget)
+    least = max((model.required_tokens or 0) + SPARE_TOKENS, model.least_pool_tokens)
+    tokens = model.pool_tokens or max(affordable, least)
+    asked = model.flags.number("--max-running-requests") or MOST_STATE_REQUESTS
+    requests = most_requests(lambda n: with_states(model, n).state_pool_bytes <= kv_budget, asked)
+    model = with_states(model, requests)
     pools = tokens * model.kv_token + model.state_pool_bytes
     # The pools are made after the float32 weights, experts aside, are packed to half their size.
     packed = model.weights // 2 + 2 * model.architecture.expert_parameters
@@ -83,7 +87,6 @@ def _place(
     return Placement(
         device="cpu",
         cpus=cpus,
-        tp=tp,
         kv_tokens=tokens,
         shared=shared,
         host_bytes=peak,
@@ -92,20 +95,3 @@ def _place(
         state_requests=model.requests,
         state_bytes=model.state_pool_bytes,
     )
-
-
-def _with_affordable_states(model: Footprint, budget: int) -> Footprint:
-    asked = model.flags.number("--max-running-requests") or MOST_STATE_REQUESTS
-    count = most_requests(lambda n: with_states(model, n).state_pool_bytes <= budget, asked)
-    return with_states(model, count)
-
-
-def _check_memory(node: Node, demand: Demand, placements: list[Placement]) -> None:
-    needed = sum(place.host_bytes for place in placements)
-    if needed > node.memory:
-        names = " with ".join(model.name for model in demand.models)
-        reason = "" if node.gpus else f" No GPU is visible: {node.why_no_gpu}."
-        raise SpectreError(
-            f"{names} needs about {gib(needed)} on the CPU, and this machine has "
-            f"{gib(node.memory)}.{reason} Use a GPU, a smaller model or a shorter --context-length."
-        )

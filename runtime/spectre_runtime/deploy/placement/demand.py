@@ -5,8 +5,7 @@ from typing import Literal
 
 from spectre_runtime.deploy.placement.footprint import Footprint
 from spectre_runtime.deploy.placement.node import Gpu, Node
-from spectre_runtime.deploy.placement.splitting import why_not_split
-from spectre_runtime.deploy.settings import Device
+from spectre_runtime.deploy.settings import ServerSettings
 from spectre_runtime.deploy.units import commas, gib
 from spectre_runtime.errors import SpectreError, UsageError
 
@@ -25,10 +24,6 @@ class Demand:
     mem_fraction: float | None = None  # for the first model
     int8_drafts: bool = False
     replicas: int = 1  # of the target
-
-    @property
-    def models(self) -> tuple[Footprint, ...]:
-        return (self.target, *self.drafters) if self.target else self.drafters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +58,9 @@ class Placement:
         return ", ".join([where, *notes])
 
 
-def choose_device(node: Node, asked: Device, names_gpus: bool) -> Literal["cpu", "cuda"]:
+def choose_device(node: Node, settings: ServerSettings) -> Literal["cpu", "cuda"]:
+    asked = settings.device
+    names_gpus = settings.draft_gpus or getattr(settings, "target_gpus", None)
     if asked == "cpu":
         if names_gpus:
             raise UsageError("--target-gpus and --draft-gpus do not go with --device cpu.")
@@ -85,10 +82,3 @@ def chosen_cpus(node: Node, asked: tuple[int, ...] | None, flag: str) -> tuple[i
             f"Choose from {commas(node.cpus)}."
         )
     return tuple(sorted(set(asked))) if asked else node.cpus
-
-
-def check_tp(model: Footprint, tp: int) -> None:
-    if reason := why_not_split(model, tp):
-        sizes = [size for size in range(1, 17) if not why_not_split(model, size)]
-        remedy = f"a --tp of {commas(sizes)}" if sizes else "another --ep-size"
-        raise UsageError(f"{reason}. Use {remedy}.")

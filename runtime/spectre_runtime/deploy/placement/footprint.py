@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from spectre_runtime.deploy.models.architecture import Architecture
 from spectre_runtime.deploy.models.files import Model
-from spectre_runtime.deploy.placement.adapters import adapter_arguments, adapter_parameters
+from spectre_runtime.deploy.models.layers import GATED_DELTA
+from spectre_runtime.deploy.placement import adapters
 from spectre_runtime.deploy.sglang_args.flags import SglangFlags
-from spectre_runtime.deploy.sglang_args.model_refusals import VERIFY_KERNEL, check_servable
-from spectre_runtime.deploy.sglang_args.refusals import flag_values
+from spectre_runtime.deploy.sglang_args.refusals import objections, refuse
+from spectre_runtime.deploy.units import GIB
 from spectre_runtime.errors import UsageError
 
 SCALE_OVERHEAD = 1.04  # quantised weights come with scales and zero points
@@ -20,6 +21,8 @@ NO_WINDOW_POOL = "--disable-hybrid-swa-memory"
 _WINDOW_POOL_SHARE = 0.8  # SGLang's default: the window pool's tokens over the full pool's
 _WINDOW_MARGIN = 256  # tokens beyond one window that its pool needs, for a page and a round
 
+_parse = lru_cache(maxsize=1024)(SglangFlags)  # placement tries the same flags over and over
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -27,26 +30,30 @@ class Footprint:
     architecture: Architecture
     weights: int  # bytes, at the peak of loading
     kv_token: int  # bytes for one token of the pool
-    required_tokens: int | None = None  # a context length that the user asked for
-    pool_tokens: int | None = None  # a KV pool's size that the user fixed
-    flags: SglangFlags = field(default_factory=SglangFlags)
-    verify_widths: tuple[int, ...] = ()  # a target's
-    window_kv_token: float = 0  # those bytes of `kv_token` that are in window layers
-    window_share: float = 1  # of the pool's tokens, those that window layers have room for
-    state_bytes: int = 0  # of one recurrent state
-    overlap: bool = True  # whether SGLang's overlap scheduler runs
+    required_tokens: int | None  # a context length that the user asked for
+    flags: SglangFlags
+    verify_widths: tuple[int, ...]  # a target's
+    window_kv_token: float  # those bytes of `kv_token` that are in window layers
+    window_share: float  # of the pool's tokens, those that window layers have room for
+    state_bytes: int  # of one recurrent state
+    overlap: bool  # whether SGLang's overlap scheduler runs
     arguments: tuple[str, ...] = ()  # what the server must be told. They are in `flags` too.
     state_pool_bytes: int = 0  # of all states and their scratch, once the requests are decided
     requests: int | None = None  # how many its states let it serve at once, or draft for
     is_limited_by_flags: bool = False  # so that more memory would not raise `requests`
 
     def told(self, *arguments: str) -> "Footprint":
-        flags = SglangFlags((*self.flags.words, *arguments))
+        flags = _parse((*self.flags.words, *arguments))
         return replace(self, flags=flags, arguments=(*self.arguments, *arguments))
 
     @property
     def context(self) -> int:
         return self.required_tokens or self.architecture.context
+
+    @property
+    def pool_tokens(self) -> int | None:
+        """A KV pool's size that the user fixed."""
+        return max(self.flags.number("--max-total-tokens") or 0, 0) or None
 
     @property
     def required_pool_tokens(self) -> int:
@@ -62,6 +69,12 @@ class Footprint:
         if not shape.has_window_pool or self.flags.has(NO_WINDOW_POOL):
             return 0
         return int(((shape.window or 0) + _WINDOW_MARGIN) / self.window_share)
+
+    def weights_per_rank(self, tp: int) -> float:
+        """Each rank may keep some of its layers in the host's memory, but never the embeddings."""
+        offloaded = max(self.flags.number("--cpu-offload-gb") or 0, 0) * GIB
+        embeddings = min(2 * self.architecture.embedding_parameters, self.weights)
+        return max(self.weights / tp - offloaded, embeddings / tp)
 
     def kv_token_per_rank(self, tp: int) -> float:
         """Ranks beyond the number of KV heads hold copies."""
@@ -79,25 +92,33 @@ def footprint(
     overlap: bool | None = None,
 ) -> Footprint:
     """A target has `verify_widths`, and a drafter has none."""
-    shape, flags, given = model.architecture, flag_values(arguments), SglangFlags(tuple(arguments))
-    check_servable(model, device, given, as_target=bool(verify_widths))
-    dtype = flags.get("--dtype") or ("float32" if device == "cpu" else "auto")
+    shape, flags = model.architecture, SglangFlags(arguments)
+    role = "target" if verify_widths else "drafter"
+    refuse(objections(flags, role, (device, "recurrent") if shape.state else (device,)))
+    quantise_as = (
+        None if flags.text("--quantization") == "unquant" else flags.text("--quantization")
+    )
+    if device == "cpu":
+        _check_cpu_kernels(model, quantise_as)
+    dtype = flags.text("--dtype") or ("float32" if device == "cpu" else "auto")
     width = 4 if dtype in ("float32", "float") else 2
-    kv_width = 1 if "fp8" in (flags.get("--kv-cache-dtype") or "") else width
-    required = _number(flags.get("--context-length")) or context_length
-    if required and "--json-model-override-args" not in flags:
+    kv_width = 1 if "fp8" in (flags.text("--kv-cache-dtype") or "") else width
+    required = max(flags.number("--context-length") or 0, 0) or context_length
+    if required and not flags.has("--json-model-override-args"):
         _check_context(model, required)
     # A drafter rolls back and branches, so it keeps the KV behind its windows.
     slides = shape.has_window_pool or 0 < (shape.window or 0) < (required or shape.context)
     told = [NO_WINDOW_POOL] if slides and not verify_widths else []
-    has_pool = shape.has_window_pool and not (told or given.has(NO_WINDOW_POOL))
+    has_pool = shape.has_window_pool and not (told or flags.has(NO_WINDOW_POOL))
     if verify_widths and shape.state and device == "cuda":
         # FlashInfer's, which SGLang may choose, misplaces the states of a round below the widest.
-        told += [VERIFY_KERNEL, "triton"]
-    share = _window_share(shape, given) if has_pool else 1
+        told += ["--linear-attn-verify-backend", "triton"]
+    share = _window_share(shape, flags) if has_pool else 1
     window_values = shape.window_kv_values * share if has_pool else _unpooled_window_values(shape)
-    weights = _weight_bytes(model, width, flags.get("--quantization"))
-    weights += _unpacked_expert_bytes(shape, given) + width * adapter_parameters(shape, given)
+    weights = _weight_bytes(model, width, quantise_as) + _unpacked_expert_bytes(shape, flags)
+    if adapter := adapters.largest_adapter(flags):
+        weights += width * adapters.adapter_parameters(shape, adapter, flags)
+        told += adapters.adapter_arguments(model, device, adapter, flags)
     overlaps = device != "cpu" if overlap is None else overlap
     return Footprint(
         name=model.name,
@@ -105,14 +126,13 @@ def footprint(
         weights=int(weights),
         kv_token=int((shape.kv_values - shape.window_kv_values + window_values) * kv_width),
         required_tokens=required,
-        pool_tokens=_number(flags.get("--max-total-tokens")),
-        flags=given,
+        flags=flags,
         verify_widths=tuple(verify_widths),
         window_kv_token=window_values * kv_width,
         window_share=share,
-        state_bytes=_state_bytes(shape, given, width),
-        overlap=overlaps and not given.has("--disable-overlap-schedule"),
-    ).told(*told, *adapter_arguments(model, device, given))
+        state_bytes=_state_bytes(shape, flags, width),
+        overlap=overlaps and not flags.has("--disable-overlap-schedule"),
+    ).told(*told)
 
 
 def _window_share(shape: Architecture, flags: SglangFlags) -> float:
@@ -120,13 +140,12 @@ def _window_share(shape: Architecture, flags: SglangFlags) -> float:
     by_requests = flags.has("--disable-radix-cache") and flags.has("--max-running-requests")
     if by_requests or shape.window_kv_values == shape.kv_values:
         return 1
-    text = flags.text("--swa-full-tokens-ratio") or str(_WINDOW_POOL_SHARE)
-    with suppress(ValueError):
-        if 0 < float(text) <= 1:
-            return float(text)
-    raise UsageError(
-        f"--swa-full-tokens-ratio cannot be {text!r:.40}. Use a number above 0 and at most 1."
-    )
+    share = float(flags.text("--swa-full-tokens-ratio") or _WINDOW_POOL_SHARE)
+    if not 0 < share <= 1:
+        raise UsageError(
+            f"--swa-full-tokens-ratio cannot be {share}. Use a number above 0 and at most 1."
+        )
+    return share
 
 
 def _unpooled_window_values(shape: Architecture) -> float:
@@ -147,14 +166,26 @@ def _state_bytes(shape: Architecture, flags: SglangFlags, width: int) -> int:
 def _unpacked_expert_bytes(shape: Architecture, flags: SglangFlags) -> float:
     """Where it has no MXFP4 kernel, SGLang converts such experts to bfloat16 as they load."""
     backend = flags.text("--moe-runner-backend") or "auto"
-    is_parallel = (flags.number("--ep-size", "--expert-parallel-size") or 1) > 1
+    is_parallel = (flags.number("--ep-size") or 1) > 1
     unpacks = backend == "triton" or (backend == "auto" and is_parallel)
     is_gpt_oss = shape.quantisation == "mxfp4" and shape.family == "gpt_oss"
     return shape.expert_parameters * (2 - MXFP4_BYTES) if is_gpt_oss and unpacks else 0
 
 
-def _number(text: str | None) -> int | None:
-    return int(text) if text and text.isdecimal() else None
+def _check_cpu_kernels(model: Model, quantise_as: str | None) -> None:
+    shape = model.architecture
+    kind, method = shape.state and shape.state.kind, shape.quantisation or quantise_as
+    lacking = {
+        f"{kind} layers": kind not in (None, GATED_DELTA),
+        "latent attention (MLA)": shape.latent_attention,
+        "experts whose inputs are weighted": shape.family == "llama4",
+        f"quantised weights ({method})": method,
+    }
+    if feature := next(filter(lacking.get, lacking), None):
+        raise UsageError(
+            f"{model.name} has {feature}, for which spectre has no CPU kernels. "
+            "Use a GPU, or another model."
+        )
 
 
 def _check_context(model: Model, tokens: int) -> None:
@@ -169,7 +200,7 @@ def _check_context(model: Model, tokens: int) -> None:
 
 def _weight_bytes(model: Model, width: int, quantise_as: str | None) -> float:
     shape = model.architecture
-    if shape.quantised_bits and model.stored_bytes:
+    if shape.quantised_bits and model.stored_bytes:  # --quantization then only names its method
         return model.stored_bytes
     unquantised = shape.embedding_parameters + shape.tower_parameters
     parameters: float = unquantised + shape.linear_parameters

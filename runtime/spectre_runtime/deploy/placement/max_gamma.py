@@ -1,6 +1,6 @@
 """The widest round of a target whose user chose none: the default, unless memory is short."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -21,46 +21,31 @@ class PlacedPair(NamedTuple):
     max_gamma: int
 
 
-def choose_max_gamma(place: Callable[[int], list[Placement]], gamma: int) -> PlacedPair:
+def choose_max_gamma(
+    place: Callable[[int], list[Placement]], gamma: int, is_recurrent: bool
+) -> PlacedPair:
     """`place` plans for a given widest round. `gamma` is a width that must stay allowed."""
-    narrow_gamma = max(NARROW_MAX_GAMMA, gamma)
-    narrow = PlacedPair(place(narrow_gamma), narrow_gamma)
-    try:
-        wide = PlacedPair(place(DEFAULT_MAX_GAMMA), DEFAULT_MAX_GAMMA)
-    except SpectreError:  # the same models fitted with narrower rounds
-        return narrow
-    is_affordable = (
-        not wide.places[0].caution
-        and _layout(wide.places) == _layout(narrow.places)
-        and _kv_for_requests(wide) >= KEPT_KV_SHARE * _kv_for_requests(narrow)
-    )
-    return wide if is_affordable else narrow
-
-
-def choose_recurrent_max_gamma(place: Callable[[int], list[Placement]], gamma: int) -> PlacedPair:
-    """The widest whose scratch takes no more GPUs, and leaves enough requests and KV."""
-    narrow_gamma = max(NARROWEST_MAX_GAMMA, gamma)
-    narrow = PlacedPair(place(narrow_gamma), narrow_gamma)
-    least = narrow.places[0]
-    requests = min(least.state_requests or 1, ENOUGH_REQUESTS)
-    tokens = min(KEPT_KV_SHARE * least.kv_tokens, requests * TOKENS_PER_REQUEST)
-    for max_gamma in (g for g in (DEFAULT_MAX_GAMMA, NARROW_MAX_GAMMA) if g > narrow_gamma):
-        with suppress(SpectreError):
-            places = place(max_gamma)
-            if (
-                [each.gpus for each in places] == [each.gpus for each in narrow.places]
-                and not places[0].caution
-                and (places[0].state_requests or 1) >= requests
-                and places[0].kv_tokens >= tokens
-            ):
-                return PlacedPair(places, max_gamma)
+    least = max(NARROWEST_MAX_GAMMA if is_recurrent else NARROW_MAX_GAMMA, gamma)
+    narrow = PlacedPair(place(least), least)
+    keeps_enough = _keeps_states if is_recurrent else _keeps_kv
+    for max_gamma in (width for width in (DEFAULT_MAX_GAMMA, NARROW_MAX_GAMMA) if width > least):
+        with suppress(SpectreError):  # the models fit only with narrower rounds
+            wide = PlacedPair(place(max_gamma), max_gamma)
+            same_gpus = [each.gpus for each in wide.places] == [each.gpus for each in narrow.places]
+            if same_gpus and not wide.places[0].caution and keeps_enough(wide, narrow):
+                return wide
     return narrow
 
 
-def _layout(places: Sequence[Placement]) -> list[object]:
-    """Wider rounds must not take more GPUs, shrink the prefill chunk or drop graphs."""
-    return [(place.gpus, place.arguments) for place in places]
+def _keeps_kv(wide: PlacedPair, narrow: PlacedPair) -> bool:
+    """Wider rounds must not shrink the prefill chunk or drop graphs either."""
+    left, had = (p.places[0].kv_tokens - _COMPARED_BATCH * 2 * p.max_gamma for p in (wide, narrow))
+    same_flags = [p.arguments for p in wide.places] == [p.arguments for p in narrow.places]
+    return same_flags and left >= KEPT_KV_SHARE * had
 
 
-def _kv_for_requests(placed: PlacedPair) -> int:
-    return placed.places[0].kv_tokens - _COMPARED_BATCH * 2 * placed.max_gamma
+def _keeps_states(wide: PlacedPair, narrow: PlacedPair) -> bool:
+    left, had = wide.places[0], narrow.places[0]
+    requests = min(had.state_requests or 1, ENOUGH_REQUESTS)
+    tokens = min(KEPT_KV_SHARE * had.kv_tokens, requests * TOKENS_PER_REQUEST)
+    return (left.state_requests or 1) >= requests and left.kv_tokens >= tokens

@@ -26,6 +26,7 @@ class Gpu:
     free: int
     capability: int = 0  # compute capability, as 90 for 9.0; 0 if not known
     index_is_ordinal: bool = True  # CUDA, in PCI order, gives it the same number as NVML
+    exclusive: bool = False  # its compute mode admits one process at a time
     why_unusable: str | None = None
 
     @property
@@ -36,11 +37,6 @@ class Gpu:
     def label(self) -> str:
         """Its name in `nvidia-smi`."""
         return self.uuid if self.is_mig else str(self.index)
-
-    @property
-    def mask_entry(self) -> str:
-        """Its name in CUDA_VISIBLE_DEVICES where that should be a number, if a number is safe."""
-        return self.label if self.index_is_ordinal else self.uuid
 
 
 @dataclass(frozen=True)
@@ -59,31 +55,23 @@ class Node:
 
 def this_node() -> Node:
     host = (_cpu_name(), tuple(sorted(os.sched_getaffinity(0))), _memory_limit())
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     try:
         pynvml.nvmlInit()
+        try:
+            listed = visible(_installed_gpus(), mask)
+            driver = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlSystemGetCudaDriverVersion()
+        finally:
+            pynvml.nvmlShutdown()
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
         return Node(*host)
     except pynvml.NVMLError as error:
         return Node(*host, why_no_gpu=f"NVML failed ({error})")
-    try:
-        mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-        listed = visible(_installed_gpus(), mask)
-        gpus = tuple(gpu for gpu in listed if not gpu.why_unusable)
-        unusable = tuple(gpu.why_unusable for gpu in listed if gpu.why_unusable)
-        hidden = "NVML lists none" if mask is None else f"CUDA_VISIBLE_DEVICES is {mask!r}"
-        return Node(
-            *host,
-            gpus=gpus,
-            driver=pynvml.nvmlSystemGetDriverVersion(),
-            cuda_version=pynvml.nvmlSystemGetCudaDriverVersion(),
-            why_no_gpu="; ".join(unusable) or hidden,
-            unusable=unusable,
-            toolchain=find_toolchain() if gpus else None,
-        )
-    except pynvml.NVMLError as error:
-        return Node(*host, why_no_gpu=f"NVML failed ({error})")
-    finally:
-        pynvml.nvmlShutdown()
+    gpus = tuple(gpu for gpu in listed if not gpu.why_unusable)
+    unusable = tuple(gpu.why_unusable for gpu in listed if gpu.why_unusable)
+    hidden = "NVML lists none" if mask is None else f"CUDA_VISIBLE_DEVICES is {mask!r}"
+    toolchain = find_toolchain() if gpus else None
+    return Node(*host, gpus, *driver, "; ".join(unusable) or hidden, unusable, toolchain)
 
 
 def visible(gpus: Sequence[Gpu], mask: str | None) -> list[Gpu]:
@@ -109,11 +97,14 @@ def _installed_gpus() -> list[Gpu]:
     addresses = []
     count = pynvml.nvmlDeviceGetCount()
     for index in range(count):
-        # A container may list a device that it is not allowed to use.
-        with suppress(pynvml.NVMLError_NoPermission, pynvml.NVMLError_GpuIsLost):
+        try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            gpus += [replace(gpu, capability=_capability(handle)) for gpu in _parts(index, handle)]
+            gpus += _parts(index, handle)
             addresses.append(_pci_address(handle))
+        except pynvml.NVMLError_NoPermission:
+            pass  # a container may list a device that it is not allowed to use
+        except pynvml.NVMLError as error:
+            gpus.append(Gpu(index, "", "", 0, 0, why_unusable=f"GPU {index} fails: {error}"))
     # CUDA numbers only the GPUs that it can open, so one that it skips shifts all that follow.
     whole = {gpu.index for gpu in gpus if not gpu.is_mig and not gpu.why_unusable}
     first_gap = min({*range(count + 1)} - whole) if addresses == sorted(addresses) else 0
@@ -122,16 +113,25 @@ def _installed_gpus() -> list[Gpu]:
 
 def _parts(index: int, handle: Any) -> list[Gpu]:
     """The whole GPU, or its MIG instances."""
-    if not _in_mig_mode(handle):
-        return [_describe(index, handle)]
-    if instances := _mig_instances(handle):
-        return [_describe(index, instance) for instance in instances]
-    why = (
-        f"GPU {index} is in MIG mode with no instance: create one with `nvidia-smi mig`, "
-        f"or leave the mode with `nvidia-smi -i {index} -mig 0`"
-    )
-    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-    return [Gpu(index, uuid, name, total=0, free=0, why_unusable=why)]
+    capability, mode, why = 0, pynvml.NVML_COMPUTEMODE_DEFAULT, None
+    with suppress(pynvml.NVMLError):
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        capability = 10 * major + minor
+    with suppress(pynvml.NVMLError):
+        mode = pynvml.nvmlDeviceGetComputeMode(handle)
+    if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
+        why = f"GPU {index} admits no process: allow them with `nvidia-smi -i {index} -c DEFAULT`"
+    if not (parts := _mig_instances(handle) if _in_mig_mode(handle) else [handle]):
+        why = (
+            f"GPU {index} is in MIG mode with no instance: create one with `nvidia-smi mig`, "
+            f"or leave the mode with `nvidia-smi -i {index} -mig 0`"
+        )
+    if why:
+        return [Gpu(index, pynvml.nvmlDeviceGetUUID(handle), "", 0, 0, why_unusable=why)]
+    # Under MPS its daemon is that one process, and any number of servers work through it.
+    has_mps = os.path.exists(os.getenv("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps") + "/control")
+    exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS and not has_mps
+    return [Gpu(index, *_describe(part), capability, exclusive=exclusive) for part in parts]
 
 
 def _in_mig_mode(handle: Any) -> bool:
@@ -148,13 +148,6 @@ def _mig_instances(handle: Any) -> list[Any]:
     return instances
 
 
-def _capability(handle: Any) -> int:
-    with suppress(pynvml.NVMLError):
-        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-        return int(10 * major + minor)
-    return 0
-
-
 def _pci_address(handle: Any) -> tuple[int, ...]:
     with suppress(pynvml.NVMLError):
         pci = pynvml.nvmlDeviceGetPciInfo(handle)
@@ -162,14 +155,14 @@ def _pci_address(handle: Any) -> tuple[int, ...]:
     return ()
 
 
-def _describe(index: int, handle: Any) -> Gpu:
+def _describe(handle: Any) -> tuple[str, str, int, int]:
+    """Its UUID, its name, and its total and free bytes."""
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
         total, free = memory.total, memory.free
     except pynvml.NVMLError_NotSupported:  # the GPU uses the host's memory
         total, free = _memory_limit(), psutil.virtual_memory().available
-    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-    return Gpu(index, uuid, name, total, free)
+    return pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), total, free
 
 
 def _cpu_name() -> str:

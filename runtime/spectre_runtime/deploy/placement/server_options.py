@@ -24,12 +24,11 @@ _SGLANG_DEFAULTS = (
 )
 _UNCHUNKED_TOKENS = 16384  # SGLang's --max-prefill-tokens, which bounds a prefill with no chunks
 DECODE_GRAPHS = "--cuda-graph-backend-decode"
-_DECODE_GRAPH_FLAGS = ("--cuda-graph-max-bs-decode", "--cuda-graph-bs-decode")
 
 
 @dataclass(frozen=True)
-class Economy:
-    """What placement gives up to leave more memory for KV."""
+class BatchLimits:
+    """Caps on prefill chunks and graphs, which leave more memory for KV."""
 
     chunk: int | None = None  # the most tokens in a prefill chunk
     graph_batches: tuple[int, ...] | None = None  # the only decode graphs, and no prefill graphs
@@ -39,10 +38,11 @@ class Economy:
 _FEW_GRAPHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _FEWEST_GRAPHS = (1, 2, 4, 8, 16, 32)
 
-# The least sacrifice comes first.
-ECONOMIES = (Economy(), Economy(8192), Economy(4096), Economy(2048), Economy(2048, _FEW_GRAPHS))
+NO_LIMITS = BatchLimits()
+# The loosest come first.
+USUAL_LIMITS = (NO_LIMITS, *map(BatchLimits, (8192, 4096, 2048)), BatchLimits(2048, _FEW_GRAPHS))
 # For models that no placement holds within SGLang's reserve.
-TIGHT_ECONOMY = Economy(1024, _FEWEST_GRAPHS, tight=True)
+TIGHT_LIMITS = BatchLimits(1024, _FEWEST_GRAPHS, tight=True)
 
 
 @dataclass(frozen=True)
@@ -58,42 +58,38 @@ class ServerOptions:
 
 
 def server_options(
-    model: Footprint, gpu: Gpu, tp: int, economy: Economy, guest: bool = False
+    model: Footprint, gpu: Gpu, tp: int, limits: BatchLimits, guest: bool = False
 ) -> ServerOptions:
     _, chunk, *largest = next(row for row in _SGLANG_DEFAULTS if gpu.total < row[0] * GIB)
-    chunk, chunk_arguments = _chunk(model, gpu, chunk, economy)
-    batches, graph_arguments = _graph_batches(model, gpu, largest[tp >= 4], economy, guest)
-    prefill_graphs, prefill_arguments = _prefill_graphs(model, economy)
+    chunk, chunk_arguments = _chunk(model, gpu, chunk, limits)
+    batches, graph_arguments = _graph_batches(model, gpu, largest[tp >= 4], limits, guest)
+    prefill_graphs, prefill_arguments = _prefill_graphs(model, limits)
     attention = _attention(model, gpu)
     arguments = (*chunk_arguments, *graph_arguments, *prefill_arguments)
-    return ServerOptions(chunk, batches, prefill_graphs, attention, economy.tight, arguments)
+    return ServerOptions(chunk, batches, prefill_graphs, attention, limits.tight, arguments)
 
 
-def _verifies_without_graphs(model: Footprint, gpu: Gpu) -> bool:
-    """FlashAttention builds Llama 4's attention chunks for every pass but a graph that verifies."""
-    has_chunks = bool(model.verify_widths) and model.architecture.family == "llama4"
-    return has_chunks and _attention(model, gpu) in ("fa3", "fa4")
-
-
-def _chunk(model: Footprint, gpu: Gpu, default: int, economy: Economy) -> tuple[int, list[str]]:
+def _chunk(model: Footprint, gpu: Gpu, default: int, limits: BatchLimits) -> tuple[int, list[str]]:
     if asked := model.flags.number("--chunked-prefill-size"):
         unchunked = model.flags.number("--max-prefill-tokens") or _UNCHUNKED_TOKENS
         return (asked if asked > 0 else unchunked), []
     if not model.verify_widths:
         default = DRAFTER_CHUNK
-    chunk = min(default, economy.chunk or default)
+    chunk = min(default, limits.chunk or default)
     # SGLang may take its defaults from the size of a MIG instance's whole GPU.
     told = chunk < default or (gpu.is_mig and model.verify_widths)
     return chunk, ["--chunked-prefill-size", str(chunk)] if told else []
 
 
 def _graph_batches(
-    model: Footprint, gpu: Gpu, default: int, economy: Economy, guest: bool
+    model: Footprint, gpu: Gpu, default: int, limits: BatchLimits, guest: bool
 ) -> tuple[tuple[int, ...], list[str]]:
     flags = model.flags
     if _graphs_are_off(model, "decode"):
         return (), []
-    if _verifies_without_graphs(model, gpu):
+    # FlashAttention builds Llama 4's attention chunks for every pass but a graph that verifies.
+    has_chunks = bool(model.verify_widths) and model.architecture.family == "llama4"
+    if has_chunks and _attention(model, gpu) in ("fa3", "fa4"):
         if flags.has(DECODE_GRAPHS, "--cuda-graph-config"):
             raise UsageError(
                 f"FlashAttention's graphs would verify {model.name} without its attention chunks. "
@@ -101,15 +97,15 @@ def _graph_batches(
             )
         return (), [DECODE_GRAPHS, "disabled"]
     running = max(flags.number("--max-running-requests") or 0, 0) or float("inf")
-    if listed := [size for size in flags.numbers("--cuda-graph-bs-decode") if size > 0]:
-        return tuple(sorted(set(listed))), []
-    if flags.has(*_DECODE_GRAPH_FLAGS, "--cuda-graph-config"):
+    if listed := {n for n in map(int, flags.values("--cuda-graph-bs-decode")) if n > 0}:
+        return tuple(sorted(listed)), []
+    if flags.has("--cuda-graph-max-bs-decode", "--cuda-graph-config"):
         asked = max(flags.number("--cuda-graph-max-bs-decode") or default, 1)
         return _usual_batches(model, int(min(asked, running))), []
     largest = int(min(GUEST_GRAPH_BATCH if guest else default, running))
-    if economy.graph_batches:
-        largest = min(largest, economy.graph_batches[-1])
-        sizes = (*(size for size in economy.graph_batches if size < largest), largest)
+    if limits.graph_batches:
+        largest = min(largest, limits.graph_batches[-1])
+        sizes = (*(size for size in limits.graph_batches if size < largest), largest)
         return sizes, ["--cuda-graph-bs-decode", *map(str, sizes)]
     told = ["--cuda-graph-max-bs-decode", str(largest)] if guest or gpu.is_mig else []
     return _usual_batches(model, largest), told
@@ -127,11 +123,11 @@ def _usual_batches(model: Footprint, largest: int) -> tuple[int, ...]:
     return tuple(sorted(sizes - {36} | {largest}))
 
 
-def _prefill_graphs(model: Footprint, economy: Economy) -> tuple[bool, list[str]]:
+def _prefill_graphs(model: Footprint, limits: BatchLimits) -> tuple[bool, list[str]]:
     if _graphs_are_off(model, "prefill"):
         return False, []
     own = ("--cuda-graph-backend-prefill", "--cuda-graph-max-bs-prefill", "--cuda-graph-bs-prefill")
-    if economy.graph_batches and not model.flags.has(*own, "--cuda-graph-config"):
+    if limits.graph_batches and not model.flags.has(*own, "--cuda-graph-config"):
         return False, ["--disable-prefill-cuda-graph"]
     return True, []
 
@@ -144,7 +140,7 @@ def _graphs_are_off(model: Footprint, phase: str) -> bool:
 
 def _attention(model: Footprint, gpu: Gpu) -> str:
     own = ("--attention-backend", "--prefill-attention-backend", "--decode-attention-backend")
-    if asked := model.flags.text(*own):
+    if asked := next(filter(None, map(model.flags.text, own)), None):
         return asked
     shape = model.architecture
     is_gemma4 = shape.family.startswith("gemma4")

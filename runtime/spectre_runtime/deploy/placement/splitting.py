@@ -1,12 +1,22 @@
 """The tensor- and expert-parallel sizes that a model can use."""
 
+from collections.abc import Sequence
+
 from spectre_runtime.deploy.placement.footprint import Footprint
+from spectre_runtime.deploy.units import commas
+from spectre_runtime.errors import UsageError
 
-EXPERT_PARALLEL_FLAGS = ("--ep-size", "--expert-parallel-size")
-USUAL_TP_SIZES = (1, 2, 4, 8, 16)
+
+def usable_tp_sizes(model: Footprint, sizes: Sequence[int]) -> list[int]:
+    """Those of `sizes` that split the model. Raises if there is none."""
+    if usable := [size for size in sizes if not _why_not_split(model, size)]:
+        return usable
+    others = [size for size in range(1, 17) if not _why_not_split(model, size)]
+    remedy = f"a --tp of {commas(others)}" if others else "another --ep-size"
+    raise UsageError(f"{_why_not_split(model, sizes[-1])}. Use {remedy}.")
 
 
-def why_not_split(model: Footprint, tp: int) -> str | None:
+def _why_not_split(model: Footprint, tp: int) -> str | None:
     """The reason why SGLang would refuse this size, or None."""
     shape = model.architecture
     if not shape.splits_across(tp):
@@ -43,15 +53,15 @@ def expert_parallel_size(model: Footprint, tp: int) -> int:
         return 1
     if _is_all_to_all(model):  # it gives every rank experts of its own, whatever --ep-size says
         return tp
-    if model.flags.has(*EXPERT_PARALLEL_FLAGS):
-        return max(model.flags.number(*EXPERT_PARALLEL_FLAGS) or 1, 1)
+    if model.flags.has("--ep-size"):
+        return max(model.flags.number("--ep-size") or 1, 1)
     sizes = (ep for ep in range(1, tp + 1) if tp % ep == 0 and shape.experts % ep == 0)
     return next((ep for ep in sizes if _splits(model, shape.mlp_size, tp // ep)), 1)
 
 
 def with_expert_parallelism(model: Footprint, tp: int) -> Footprint:
     ep = expert_parallel_size(model, tp)
-    is_users = _is_all_to_all(model) or model.flags.has(*EXPERT_PARALLEL_FLAGS)
+    is_users = _is_all_to_all(model) or model.flags.has("--ep-size")
     return model if ep == 1 or is_users else model.told("--ep-size", str(ep))
 
 

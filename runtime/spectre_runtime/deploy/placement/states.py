@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from spectre_runtime.deploy.placement.footprint import Footprint
-from spectre_runtime.deploy.sglang_args.flags import SglangFlags
 from spectre_runtime.errors import UsageError
 
 MOST_REQUESTS = 256
@@ -44,11 +43,8 @@ def with_states(model: Footprint, requests: int) -> Footprint:
         native = max(requests, LEAST_NATIVE_REQUESTS)
         rows, slots = native + requests, native * each + requests * CHECKPOINT_SLOTS
     if asked_slots:
-        rows, slots, requests = (
-            asked_slots,
-            asked_slots,
-            max(asked_slots // 2 // CHECKPOINT_SLOTS, 1),
-        )
+        rows = slots = asked_slots
+        requests = max(asked_slots // 2 // CHECKPOINT_SLOTS, 1)
     running = min(asked_requests or rows, slots // each)  # as SGLang lowers it
     scratch = (running + 1) * max(model.verify_widths, default=0)
     told = [] if asked_requests else [_REQUESTS, str(running)]
@@ -67,7 +63,9 @@ def slots_per_request(model: Footprint) -> int:
     if flags.has("--disable-radix-cache"):
         return 1
     strategy = flags.text("--mamba-radix-cache-strategy") or "auto"
-    if strategy == "no_buffer" or (strategy == "auto" and not _can_track(flags, model.overlap)):
+    wants_snapshots = model.overlap or (flags.number("--page-size") or 1) > 1
+    has_snapshots = wants_snapshots and flags.text("--linear-attn-backend") in (None, "triton")
+    if strategy == "no_buffer" or (strategy == "auto" and not has_snapshots):
         return 3
     return 5 if model.overlap and strategy != "extra_buffer_lazy" else 4
 
@@ -80,9 +78,3 @@ def state_caution(model: Footprint) -> str | None:
         f"{model.name} has room for the recurrent states of {model.requests} requests, not "
         f"{asked}. For more, lower --max-gamma, pass on --mamba-ssm-dtype bfloat16, or add memory."
     )
-
-
-def _can_track(flags: SglangFlags, overlap: bool) -> bool:
-    """Whether SGLang chooses to snapshot states in extra slots."""
-    is_paged = (flags.number("--page-size") or 1) > 1
-    return (overlap or is_paged) and flags.text("--linear-attn-backend") in (None, "triton")

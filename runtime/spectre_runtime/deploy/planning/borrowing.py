@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_type_hints
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -11,44 +11,13 @@ from spectre_runtime.deploy.models.hub import downloads_in
 from spectre_runtime.deploy.models.names import with_revision
 from spectre_runtime.deploy.models.vocabulary import read_vocabulary
 from spectre_runtime.deploy.placement.footprint import NO_WINDOW_POOL
-from spectre_runtime.deploy.planning.link import (
-    check_listenable,
-    link_address,
-    read_secret,
-)
+from spectre_runtime.deploy.planning.link import check_listenable, link_address, read_secret
 from spectre_runtime.deploy.planning.pair import open_supported
-from spectre_runtime.deploy.settings import DrafterSettings
-from spectre_runtime.deploy.sglang_args.refusals import check_sglang_version
+from spectre_runtime.deploy.settings import DrafterSettings, variables
+from spectre_runtime.deploy.sglang_args.refusals import REFUSALS, check_sglang_version, refused
 from spectre_runtime.errors import UsageError
+from spectre_runtime.setting_types import convert, declarations
 from spectre_runtime.worker_spec import LISTEN_VARIABLE, DrafterSpec
-
-# The settings of `spectre drafter` that concern drafting. Each is read from its SPECTRE_ variable.
-_SETTINGS = (
-    *("link_secret_file", "allow_insecure_link"),
-    *("native_every", "draft_kv_share", "fast_paths", "int8_drafts"),
-)
-_TRUTH = {"on": "true", "yes": "true", "off": "false", "no": "false"}
-
-# By SGLang's option: the feature, and the values that leave it off.
-_OFF = (None, False)
-UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
-    "tp_size": ("tensor parallelism", (1,)),
-    "pp_size": ("pipeline parallelism", (1,)),
-    "dp_size": ("data parallelism", (1,)),
-    "nnodes": ("several nodes", (1,)),
-    "use_ray": ("Ray", _OFF),
-    "speculative_algorithm": ("speculative decoding of its own", _OFF),
-    "enable_lora": ("LoRA", _OFF),
-    "lora_paths": ("LoRA", (None, [])),
-    "disaggregation_mode": ("prefill/decode disaggregation", ("null",)),
-    "enable_pdmux": ("prefill/decode multiplexing", _OFF),
-    "encoder_only": ("an encoder alone", _OFF),
-    "is_embedding": ("an embedding model", _OFF),
-    "dllm_algorithm": ("a diffusion model", _OFF),
-    "tokenizer_worker_num": ("several tokenizer workers", (1,)),
-    "grpc_mode": ("gRPC in place of HTTP", _OFF),
-    "smg_grpc_mode": ("gRPC in place of HTTP", _OFF),
-}
 
 
 class BorrowedLink(NamedTuple):
@@ -73,7 +42,14 @@ class ServedModel(NamedTuple):
 def read_link() -> BorrowedLink:
     """Needs nothing of SGLang, so a mistake is reported before its imports."""
     check_sglang_version()
-    settings = DrafterSettings(model="borrowed", **_given_settings())
+    # Its other settings, such as the port, are SGLang's flags.
+    ours = [*declarations(DrafterSpec).values(), declarations(DrafterSettings)["link_secret_file"]]
+    given = {
+        each.name: convert(text, each.kind, each.variable)
+        for each in ours
+        if (text := variables().get(each.variable))
+    }
+    settings = DrafterSettings(model="borrowed", **given)
     secret = read_secret(settings.link_secret_file)
     protected = bool(secret) or settings.allow_insecure_link
     listen = link_address(os.environ[LISTEN_VARIABLE], LISTEN_VARIABLE, protected=protected)
@@ -81,9 +57,12 @@ def read_link() -> BorrowedLink:
 
 
 def refuse_unsupported(server_args: object) -> None:
-    for option, (feature, off) in UNSUPPORTED.items():
-        if getattr(server_args, option) not in off:
-            raise cannot_draft(f"{feature} (--{option.replace('_', '-')})")
+    """SGLang's parser fills in defaults, so only the flags that a refusal names in full count."""
+    names = {each.partition("!=")[0] for refusal in REFUSALS for each in refusal.flags.split()}
+    values = {flag: getattr(server_args, flag[2:].replace("-", "_"), None) for flag in names}
+    given = {flag: [str(value)] for flag, value in sorted(values.items()) if value}
+    if found := [f"{refusal.feature} ({flags})" for refusal, flags in refused(given, "borrowed")]:
+        raise cannot_draft(" and ".join(found))
 
 
 def cannot_draft(feature: str) -> UsageError:
@@ -110,25 +89,9 @@ def borrowed_spec(settings: DrafterSettings, served: ServedModel) -> DrafterSpec
         model=served.name,
         device=served.device,
         run_dir="",
-        fast_paths=settings.fast_paths,
         tokenizer_fingerprint=read_vocabulary(model).fingerprint(),
         listen=settings.listen,
         url=served.url,
-        native_every=settings.native_every,
-        draft_kv_share=settings.draft_kv_share,
-        int8_drafts=settings.int8_drafts,
         is_borrowed=True,
+        **settings.values_for(DrafterSpec),
     )
-
-
-def _given_settings() -> dict[str, Any]:
-    kinds, given = get_type_hints(DrafterSettings, include_extras=True), {}
-    for name in _SETTINGS:
-        variable = f"SPECTRE_{name.upper()}"
-        if text := os.environ.get(variable, "").strip():
-            try:
-                word = _TRUTH.get(text.lower(), text) if kinds[name] is bool else text
-                given[name] = msgspec.convert(word, kinds[name], strict=False)
-            except msgspec.ValidationError as error:
-                raise UsageError(f"{variable} cannot be {text!r:.80}. {error}.") from None
-    return given

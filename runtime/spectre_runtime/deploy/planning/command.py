@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec import Struct
@@ -12,6 +12,7 @@ from spectre_runtime.deploy.doctor.toolchain import Toolchain
 from spectre_runtime.deploy.placement.demand import Placement
 from spectre_runtime.deploy.planning.link import SECRET_VARIABLE
 from spectre_runtime.deploy.settings import ServerSettings
+from spectre_runtime.deploy.sglang_args.flags import Mention
 from spectre_runtime.deploy.units import commas
 from spectre_runtime.worker_spec import (
     ADMIN_API_KEY_VARIABLE,
@@ -80,31 +81,26 @@ def worker_command(
     folder: Path,
     place: Placement,
     settings: ServerSettings,
-    *,
-    port: int,
-    extra: Sequence[str] = (),
-    front: bool = True,
-    toolchain: Toolchain | None = None,
+    toolchain: Toolchain | None,
 ) -> WorkerCommand:
-    """`front`: the settings' name, context length, parsers and so on are meant for this worker."""
     options = {
         "--model-path": folder,
-        "--served-model-name": (front and settings.served_model_name) or spec.model,
+        "--served-model-name": settings.served_model_name or spec.model,
         "--host": settings.host,
-        "--port": port,
+        "--port": settings.port,
         "--device": place.device,
         "--tp-size": place.tp,
         "--dp-size": place.replicas > 1 and place.replicas,
-        "--context-length": front and settings.context_length,
-        "--mem-fraction-static": place.mem_fraction or (front and settings.mem_fraction_static),
+        "--context-length": settings.context_length,
+        "--mem-fraction-static": place.mem_fraction or settings.mem_fraction_static,
         "--max-total-tokens": (place.device == "cpu" or place.shared) and place.kv_tokens,
-        "--tool-call-parser": _parser(settings.tool_call_parser, front),
-        "--reasoning-parser": _parser(settings.reasoning_parser, front),
+        "--tool-call-parser": settings.tool_call_parser != "off" and settings.tool_call_parser,
+        "--reasoning-parser": settings.reasoning_parser != "off" and settings.reasoning_parser,
     }
     argv = [sys.executable, "-m", WORKER_MODULE]
     for flag, value in options.items():
         if value:
-            argv += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+            argv += Mention(flag, (str(value),)).words()
     if not (place.device == "cuda" if settings.overlap is None else settings.overlap):
         argv.append("--disable-overlap-schedule")
     if settings.enable_metrics:
@@ -112,7 +108,7 @@ def worker_command(
     argv += place.arguments
     if place.tp > 1 and not all(gpu.index_is_ordinal for gpu in place.gpus):
         argv.append("--disable-custom-all-reduce")  # it cannot read a mask of UUIDs
-    variables = _gpu_variables(place) if place.gpus else _cpu_variables(place, port)
+    variables = _gpu_variables(place) if place.gpus else _cpu_variables(place, settings.port)
     if place.gpus and toolchain:
         variables |= toolchain.variables
     variables |= _local_variables(settings.host, os.environ)
@@ -120,13 +116,10 @@ def worker_command(
     rendezvous = f"{spec.run_dir}/{os.urandom(4).hex()}.rendezvous"
     variables[RENDEZVOUS_VARIABLE] = f"file://{rendezvous}"
     variables[SPEC_VARIABLE] = encode_spec(spec)
+    argv += settings.sglang_args
     return WorkerCommand(
-        argv=(*argv, *extra), variables=variables, cpus=place.cpus, rendezvous=rendezvous
+        argv=tuple(argv), variables=variables, cpus=place.cpus, rendezvous=rendezvous
     )
-
-
-def _parser(name: str, front: bool) -> str | None:
-    return None if name == "off" else name if front else "auto"
 
 
 def _cpu_variables(place: Placement, port: int) -> dict[str, str]:
@@ -146,20 +139,14 @@ def _cpu_variables(place: Placement, port: int) -> dict[str, str]:
 
 
 def _gpu_variables(place: Placement) -> dict[str, str]:
-    variables = {
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # the order in which NVML numbered them
-        "CUDA_VISIBLE_DEVICES": commas(_device_mask(place)),
-    }
+    # A UUID means one GPU to NVML and CUDA alike, but SGLang's all-reduce reads only numbers.
+    by_number = place.tp > 1 and all(gpu.index_is_ordinal for gpu in place.gpus)
+    mask = (gpu.label if by_number else gpu.uuid or gpu.label for gpu in place.gpus)
+    # PCI order is that in which NVML numbered them.
+    variables = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": commas(mask)}
     if place.tp > 1:  # placement has allowed for the fullest rank
         variables["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
     return variables
-
-
-def _device_mask(place: Placement) -> list[str]:
-    """A UUID means one GPU to NVML and CUDA alike, but SGLang's all-reduce reads only numbers."""
-    if place.tp > 1 and all(gpu.index_is_ordinal for gpu in place.gpus):
-        return [gpu.mask_entry for gpu in place.gpus]
-    return [gpu.uuid or gpu.label for gpu in place.gpus]
 
 
 def _local_variables(host: str, inherited: Mapping[str, str]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, replace
 from functools import partial
 from importlib import metadata
 
@@ -16,16 +16,9 @@ from spectre_runtime.deploy.placement.cpu import place_on_cpu
 from spectre_runtime.deploy.placement.demand import Demand, Placement, choose_device
 from spectre_runtime.deploy.placement.footprint import footprint
 from spectre_runtime.deploy.placement.gpu import place_on_gpus
-from spectre_runtime.deploy.placement.max_gamma import (
-    PlacedPair,
-    choose_max_gamma,
-    choose_recurrent_max_gamma,
-)
+from spectre_runtime.deploy.placement.max_gamma import PlacedPair, choose_max_gamma
 from spectre_runtime.deploy.placement.node import Node
-from spectre_runtime.deploy.placement.replicas import count_replicas
-from spectre_runtime.deploy.settings import UpSettings
-from spectre_runtime.deploy.sglang_args.model_refusals import check_verifies
-from spectre_runtime.deploy.sglang_args.refusals import check_target_kv_dtype
+from spectre_runtime.deploy.settings import DrafterSettings, ServerSettings, UpSettings
 from spectre_runtime.errors import UsageError
 from spectre_runtime.widths import graph_widths
 from spectre_runtime.worker_spec import DEFAULT_MAX_GAMMA
@@ -33,6 +26,9 @@ from spectre_runtime.worker_spec import DEFAULT_MAX_GAMMA
 # A setup key holds this for an unset --max-gamma, which was 8 when the first costs were saved.
 # Costs are kept by the tokens in a pass, so they hold for any widest round.
 _UNSET_MAX_GAMMA_IN_KEY = 8
+# SGLang's classes for these take any pass of several tokens for a prefill, or place an image's
+# tokens as they generate them.
+_CANNOT_VERIFY = ("LlavaLlama", "LlavaQwen", "LlavaMistral", "LlavaVid", "YiVL", "GlmImage")
 
 
 def read_pair(settings: UpSettings) -> tuple[list[Model], str]:
@@ -54,8 +50,11 @@ def open_supported(name: str, as_target: bool = False) -> Model:
         )
     if shape.unsupported:
         raise unsupported_model(model.name, shape.unsupported)
-    if as_target:
-        check_verifies(model)
+    if as_target and (names := [name for name in shape.classes if name.startswith(_CANNOT_VERIFY)]):
+        raise UsageError(
+            f"{model.name} is a {names[0]}, with which SGLang cannot verify drafts. "
+            "Serve it with plain SGLang."
+        )
     return model
 
 
@@ -64,51 +63,58 @@ def place_pair(node: Node, settings: UpSettings, models: Sequence[Model]) -> lis
 
 
 def place_with_max_gamma(node: Node, settings: UpSettings, models: Sequence[Model]) -> PlacedPair:
-    place = partial(_place_pair, node, settings, models)
-    if settings.max_gamma is None and models[0].architecture.state:
-        return choose_recurrent_max_gamma(place, settings.tuning().gamma)
-    if settings.max_gamma is None and pair_device(node, settings) == "cuda":
-        return choose_max_gamma(place, settings.tuning().gamma)
+    device = choose_device(node, settings)
+    sized = partial(footprint, device=device, overlap=settings.overlap)
+    target, *drafters = models
+    gamma = settings.tuning().gamma
+
+    def place(max_gamma: int) -> list[Placement]:
+        demand = Demand(
+            target=sized(
+                target,
+                arguments=settings.target_args,
+                context_length=settings.context_length,
+                verify_widths=graph_widths(max_gamma, gamma),
+            ),
+            drafters=tuple(sized(model, arguments=settings.draft_args) for model in drafters),
+            tp=settings.tp,
+            replicas=settings.dp or 1,
+            target_gpus=settings.target_gpus,
+            target_cpus=settings.target_cpus,
+        )
+        return _place(node, settings, demand)
+
+    is_recurrent = bool(target.architecture.state)
+    if settings.max_gamma is None and (is_recurrent or device == "cuda"):
+        return choose_max_gamma(place, gamma, is_recurrent)
     max_gamma = settings.max_gamma or DEFAULT_MAX_GAMMA
     return PlacedPair(place(max_gamma), max_gamma)
 
 
-def _place_pair(
-    node: Node, settings: UpSettings, models: Sequence[Model], max_gamma: int
-) -> list[Placement]:
-    target, *drafters = models
-    device = pair_device(node, settings)
-    widths = graph_widths(max_gamma, settings.tuning().gamma)
-    sized = partial(footprint, device=device, overlap=settings.overlap)
-    demand = Demand(
-        target=sized(
-            target,
-            arguments=settings.target_args,
-            context_length=settings.context_length,
-            verify_widths=widths,
-        ),
-        drafters=tuple(sized(model, arguments=settings.draft_args) for model in drafters),
-        tp=settings.tp,
-        target_gpus=settings.target_gpus,
+def place_drafter(node: Node, settings: DrafterSettings, model: Model) -> Placement:
+    device, arguments = choose_device(node, settings), settings.draft_args
+    sized = footprint(model, device, arguments, settings.context_length, overlap=settings.overlap)
+    return _place(node, settings, Demand(None, (sized,)))[0]
+
+
+def _place(node: Node, settings: ServerSettings, demand: Demand) -> list[Placement]:
+    demand = replace(
+        demand,
         draft_gpus=settings.draft_gpus,
-        target_cpus=settings.target_cpus,
         draft_cpus=settings.draft_cpus,
         mem_fraction=settings.mem_fraction_static,
         int8_drafts=settings.int8_drafts,
-        replicas=count_replicas(settings),
     )
-    places = place_models(node, device, demand)
-    capability = min((gpu.capability for gpu in places[0].gpus), default=0)
-    check_target_kv_dtype(settings.target_args, capability)
+    place = place_on_gpus if choose_device(node, settings) == "cuda" else place_on_cpu
+    places = place(node, demand)
+    # SGLang has NVFP4 KV for compute capabilities 10 and 12, and on 10 not for a plugin.
+    is_nvfp4 = demand.target and demand.target.flags.text("--kv-cache-dtype") == "nvfp4"
+    if is_nvfp4 and {gpu.capability // 10 for gpu in places[0].gpus} != {12}:
+        raise UsageError(
+            "SGLang refuses an NVFP4 KV cache under spectre's speculation, except on GPUs of "
+            "compute capability 12. Use --kv-cache-dtype fp8_e4m3."
+        )
     return places
-
-
-def pair_device(node: Node, settings: UpSettings) -> str:
-    return choose_device(node, settings.device, bool(settings.target_gpus or settings.draft_gpus))
-
-
-def place_models(node: Node, device: str, demand: Demand) -> list[Placement]:
-    return place_on_gpus(node, demand) if device == "cuda" else place_on_cpu(node, demand)
 
 
 def setup_key(
@@ -129,8 +135,8 @@ def setup_key(
         facts.append(["no fast paths"])
     if places[0].replicas > 1:
         facts.append(["replicas", places[0].replicas])
-    if economies := [place.arguments for place in places if place.arguments]:
-        facts.append(economies)
+    if added_flags := [place.arguments for place in places if place.arguments]:
+        facts.append(added_flags)
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
 
 

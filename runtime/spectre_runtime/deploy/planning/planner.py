@@ -1,50 +1,46 @@
 """From settings to a plan. The cheapest checks come first, so a mistake is reported at once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from secrets import token_urlsafe
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 from spectre_runtime.deploy.doctor.toolchain import Toolchain
 from spectre_runtime.deploy.models.families import is_auto
-from spectre_runtime.deploy.models.files import Model
+from spectre_runtime.deploy.models.files import Model, read_json
 from spectre_runtime.deploy.models.hub import downloads_in
 from spectre_runtime.deploy.models.names import with_revision
 from spectre_runtime.deploy.models.vocabulary import read_vocabulary
-from spectre_runtime.deploy.placement.demand import Demand, Placement, choose_device
-from spectre_runtime.deploy.placement.footprint import footprint
+from spectre_runtime.deploy.placement.demand import Placement, choose_device
 from spectre_runtime.deploy.placement.node import Node, this_node
 from spectre_runtime.deploy.placement.server_options import DECODE_GRAPHS
+from spectre_runtime.deploy.planning import pair, ports
 from spectre_runtime.deploy.planning.command import Secrets, WorkerCommand, worker_command
-from spectre_runtime.deploy.planning.idle_settings import idle_settings
 from spectre_runtime.deploy.planning.link import check_listenable, link_address, read_secret
 from spectre_runtime.deploy.planning.model_choice import choose_models
-from spectre_runtime.deploy.planning.pair import (
-    open_supported,
-    pair_device,
-    place_models,
-    place_pair,
-    place_with_max_gamma,
-    read_pair,
-    setup_key,
-)
 from spectre_runtime.deploy.planning.plan import DeploymentPlan, Launch, WorkerPlan
-from spectre_runtime.deploy.planning.ports import (
-    http_url,
-    next_free_port,
-    promised_ports,
-    require_port,
-)
 from spectre_runtime.deploy.settings import LOOPBACK, DrafterSettings, ServerSettings, UpSettings
 from spectre_runtime.deploy.sglang_args.flags import SglangFlags
-from spectre_runtime.deploy.sglang_args.inspection import inspected, passes_on_flags
+from spectre_runtime.deploy.sglang_args.inspection import inspect_workers
 from spectre_runtime.deploy.sglang_args.passed_on import take_own_flags
-from spectre_runtime.deploy.sglang_args.refusals import check_arguments, check_sglang_version
+from spectre_runtime.deploy.sglang_args.refusals import check_sglang_version, objections, refuse
 from spectre_runtime.deploy.supervision.runs import new_run_folder, short_name
 from spectre_runtime.errors import UsageError
+from spectre_runtime.setting_types import declarations
 from spectre_runtime.telemetry.saved_costs.store import load_costs
-from spectre_runtime.worker_spec import DEFAULT_MAX_GAMMA, DrafterSpec, PlainSpec, TargetSpec
+from spectre_runtime.worker_spec import (
+    DEFAULT_MAX_GAMMA,
+    WORKER_MODULE,
+    DrafterSpec,
+    Inspection,
+    Parsers,
+    PlainSpec,
+    TargetSpec,
+)
+
+SpecT = TypeVar("SpecT", bound=PlainSpec)
 
 _NO_GRAPHS = (
     "The target runs without CUDA graphs, which is slower than plain SGLang at small batches. "
@@ -52,147 +48,85 @@ _NO_GRAPHS = (
 )
 
 
+class _Run(NamedTuple):
+    """What the workers of one start have in common."""
+
+    folder: Path
+    short_folder: Path
+    fingerprint: str
+    toolchain: Toolchain | None
+
+
 def plan_up(settings: UpSettings, node: Node | None = None, inspect: bool | None = None) -> Launch:
     """`inspect`: whether SGLang's parser checks the plan. By default only ahead of a download."""
-    check_sglang_version()
     settings, _ = take_own_flags(settings)
     tuning = settings.tuning()
-    check_arguments(settings.target_args, "target")
-    check_arguments(settings.draft_args, "drafter")
     secrets = _secrets(settings)
+    remote = _remote_drafters(settings, secrets)
+    node = node or this_node()
+    toolchain = _check_start(settings, node)
     chooses_drafter = any(map(is_auto, settings.draft))
     is_exposed = settings.draft_port or not chooses_drafter
     draft_host = settings.draft_host or (settings.host if is_exposed else LOOPBACK)
-    remote = _remote_drafters(settings, secrets)
-    is_assumed = node and node.assumed
-    target_port, *draft_ports = (
-        _assumed_ports(settings) if is_assumed else _ports(settings, draft_host)
-    )
-    node = node or this_node()
-    # A missing GPU or build tool is reported before the hub is asked anything.
-    toolchain = _required_toolchain(node, pair_device(node, settings))
+    _, *draft_ports = ports.choose_ports(settings, draft_host, bool(node.assumed))
 
     with downloads_in(settings.download_dir):
         settings, no_drafter = choose_models(settings, node)
-        models, fingerprint = read_pair(settings)
-    target, *drafters = models
-    places, max_gamma = place_with_max_gamma(node, settings, models)
+        models, fingerprint = pair.read_pair(settings)
+    places, max_gamma = pair.place_with_max_gamma(node, settings, models)
 
-    run_dir = new_run_folder()
-    short_dir = short_name(run_dir)
-    local, of_drafters = [], replace(settings, host=draft_host)
-    for number, (model, place) in enumerate(zip(drafters, places[1:], strict=True)):
+    folder = new_run_folder()
+    run = _Run(folder, short_name(folder), fingerprint, toolchain)
+    local = []
+    for number, (model, place) in enumerate(zip(models[1:], places[1:], strict=True)):
         name = f"drafter-{number + 1}" if number else "drafter"
-        supervised = (name, f"ipc://{short_dir}/{name}.sock", draft_ports[number])
-        local.append(
-            _drafter(of_drafters, model, place, short_dir, fingerprint, *supervised, toolchain)
-        )
+        listen = f"ipc://{run.short_folder}/{name}.sock"
+        own = settings.of_drafter(model=model.name, host=draft_host, port=draft_ports[number])
+        local.append(_worker(run, name, DrafterSpec, own, model, place, listen=listen))
 
-    key = setup_key(node, settings, models, places)
-    spec = TargetSpec(
-        model=target.name,
-        device=places[0].device,
-        run_dir=str(short_dir),
-        cpu_kernel=settings.cpu_kernel,
-        fast_paths=settings.fast_paths,
-        tokenizer_fingerprint=fingerprint,
-        draft_endpoints=(*(worker.endpoint for worker in local if worker.endpoint), *remote),
-        url=http_url(settings.host, target_port),
-        replicas=places[0].replicas,
-        tuning=tuning,
-        max_gamma=max_gamma,
-        breaker_misses=settings.breaker_misses,
-        breaker_rounds=settings.breaker_rounds,
-        costs=None if settings.remeasure else load_costs(key),
-        lookup_across_clients=settings.lookup_across_clients,
-        allow_insecure_link=settings.allow_insecure_link,
-    )
-    front = WorkerPlan(
-        name="target",
-        role="target",
-        model=target.name,
-        revision=target.commit,
-        served_as=_served_name(settings.target_args, settings.served_model_name or target.name),
-        url=spec.url,
-        placement=places[0],
-        command=worker_command(
-            spec,
-            target.folder,
-            places[0],
-            settings,
-            port=target_port,
-            extra=settings.target_args,
-            toolchain=toolchain,
-        ),
-    )
-    plan = DeploymentPlan(
-        run_dir=str(run_dir),
-        short_dir=str(short_dir),
-        workers=(front, *local),
+    key = pair.setup_key(node, settings, models, places)
+    costs = None if settings.remeasure else load_costs(key)
+    endpoints = (*(worker.endpoint for worker in local), *remote)
+    speculation = {"tuning": tuning, "max_gamma": max_gamma}
+    of_target = speculation | {"draft_endpoints": endpoints, "costs": costs}
+    target = _worker(run, "target", TargetSpec, settings, models[0], places[0], **of_target)
+    plan = replace(
+        _plan(run, settings, node, (target, *local), no_drafter),
         remote_drafters=remote,
-        drafter_chosen=chooses_drafter and bool(drafters),
-        tuning=tuning,
-        max_gamma=max_gamma,
+        drafter_chosen=chooses_drafter and bool(local),
         max_gamma_lowered=settings.max_gamma is None and max_gamma < DEFAULT_MAX_GAMMA,
         setup_key=key,
-        reuses_costs=spec.costs is not None,
-        start_timeout=settings.start_timeout,
-        drain_timeout=settings.drain_timeout,
+        reuses_costs=costs is not None,
         drafter_wait=settings.drafter_wait,
-        hang_timeout=settings.hang_timeout,
-        assumed_gpus=node.assumed,
-        warnings=(*no_drafter, *_warnings(settings, node, places, toolchain)),
+        **speculation,
     )
-    return _checked(Launch(plan, secrets, tuple(models), toolchain), settings, inspect)
+    return _inspected(Launch(plan, secrets, tuple(models), toolchain), settings, inspect)
 
 
 def plan_drafter(
     settings: DrafterSettings, node: Node | None = None, inspect: bool | None = None
 ) -> Launch:
-    check_sglang_version()
     settings, _ = take_own_flags(settings)
-    check_arguments(settings.draft_args, "drafter")
     secrets = _secrets(settings)
     protected = bool(secrets.link) or settings.allow_insecure_link
     listen = link_address(settings.listen, "--listen", protected=protected)
-    taken = promised_ports()
-    port = require_port(settings.host, settings.port, taken, "--port")
-    check_listenable(listen, taken | {port})
+    node = node or this_node()
+    toolchain = _check_start(settings, node)
+    taken = ports.promised_ports()
+    check_listenable(
+        listen, taken | {ports.require_port(settings.host, settings.port, taken, "--port")}
+    )
 
     with downloads_in(settings.download_dir):
-        model = open_supported(with_revision(settings.model, settings.revision, "--revision"))
+        model = pair.open_supported(with_revision(settings.model, settings.revision, "--revision"))
     fingerprint = read_vocabulary(model).fingerprint()
-    node = node or this_node()
-    device = choose_device(node, settings.device, bool(settings.draft_gpus))
-    toolchain = _required_toolchain(node, device)
-    sized = footprint(
-        model, device, settings.draft_args, settings.context_length, overlap=settings.overlap
-    )
-    demand = Demand(
-        target=None,
-        drafters=(sized,),
-        draft_gpus=settings.draft_gpus,
-        draft_cpus=settings.draft_cpus,
-        mem_fraction=settings.mem_fraction_static,
-        int8_drafts=settings.int8_drafts,
-    )
-    (place,) = place_models(node, device, demand)
-    run_dir = new_run_folder()
-    short_dir = short_name(run_dir)
-    plan = DeploymentPlan(
-        run_dir=str(run_dir),
-        short_dir=str(short_dir),
-        workers=(
-            _drafter(
-                settings, model, place, short_dir, fingerprint, "drafter", listen, port, toolchain
-            ),
-        ),
-        start_timeout=settings.start_timeout,
-        drain_timeout=settings.drain_timeout,
-        hang_timeout=settings.hang_timeout,
-        warnings=_warnings(settings, node, [place], toolchain),
-    )
-    return _checked(Launch(plan, secrets, (model,), toolchain), settings, inspect)
+    place = pair.place_drafter(node, settings, model)
+
+    folder = new_run_folder()
+    run = _Run(folder, short_name(folder), fingerprint, toolchain)
+    drafter = _worker(run, "drafter", DrafterSpec, settings, model, place, listen=listen)
+    launch = Launch(_plan(run, settings, node, (drafter,)), secrets, (model,), toolchain)
+    return _inspected(launch, settings, inspect)
 
 
 def plain_command(settings: UpSettings, run_dir: Path) -> WorkerCommand:
@@ -201,91 +135,22 @@ def plain_command(settings: UpSettings, run_dir: Path) -> WorkerCommand:
     node = this_node()
     with downloads_in(settings.download_dir):
         settings, _ = choose_models(settings, node)
-        models, _ = read_pair(settings)
-    model, place = models[0], place_pair(node, settings, models)[0]
+        models, _ = pair.read_pair(settings)
+    model, place = models[0], pair.place_pair(node, settings, models)[0]
     if toolchain := _required_toolchain(node, place.device):
         toolchain.prepare()
-    spec = PlainSpec(
-        model=model.name,
-        device=place.device,
-        run_dir=str(run_dir),
-        cpu_kernel=settings.cpu_kernel,
-        replicas=place.replicas,
-    )
-    return worker_command(
-        spec,
-        model.folder,
-        place,
-        settings,
-        port=settings.port,
-        extra=settings.target_args,
-        toolchain=toolchain,
-    )
+    spec = _spec(PlainSpec, settings, model, place, run_dir=str(run_dir))
+    return worker_command(spec, model.folder, place, settings, toolchain)
 
 
-def _secrets(settings: ServerSettings) -> Secrets:
-    api_key, admin_key = settings.api_key, settings.admin_api_key
-    generated = token_urlsafe() if api_key and not admin_key else None
-    return Secrets(api_key, read_secret(settings.link_secret_file), admin_key, generated)
-
-
-def _checked(launch: Launch, settings: ServerSettings, inspect: bool | None) -> Launch:
-    if inspect is None:  # with no download, the workers' own parsers answer just as soon
-        inspect = passes_on_flags(settings) and any(model.to_download for model in launch.models)
-    return inspected(launch, settings) if inspect else launch
-
-
-def _served_name(arguments: tuple[str, ...], otherwise: str) -> str:
-    return SglangFlags(arguments).text("--served-model-name") or otherwise
-
-
-def _drafter(
-    settings: ServerSettings,
-    model: Model,
-    place: Placement,
-    run_dir: Path,
-    fingerprint: str,
-    name: str,
-    listen: str,
-    port: int,
-    toolchain: Toolchain | None,
-) -> WorkerPlan:
-    alone = isinstance(settings, DrafterSettings)
-    spec = DrafterSpec(
-        model=model.name,
-        device=place.device,
-        run_dir=str(run_dir),
-        cpu_kernel=settings.cpu_kernel,
-        fast_paths=settings.fast_paths,
-        tokenizer_fingerprint=fingerprint,
-        listen=listen,
-        url=http_url(settings.host, port),
-        native_every=settings.native_every,
-        draft_kv_share=settings.draft_kv_share,
-        int8_drafts=settings.int8_drafts,
-    )
-    return WorkerPlan(
-        name=name,
-        role="drafter",
-        model=model.name,
-        revision=model.commit,
-        served_as=_served_name(
-            settings.draft_args, (alone and settings.served_model_name) or model.name
-        ),
-        url=spec.url,
-        endpoint=listen,
-        placement=place,
-        command=worker_command(
-            spec,
-            model.folder,
-            place,
-            settings,
-            port=port,
-            extra=settings.draft_args,
-            front=alone,
-            toolchain=toolchain,
-        ),
-    )
+def _check_start(settings: ServerSettings, node: Node) -> Toolchain | None:
+    """Reports wrong flags, and a missing GPU or build tool, before the hub is asked anything."""
+    check_sglang_version()
+    device = choose_device(node, settings)
+    servers = {"target": getattr(settings, "target_args", ()), "drafter": settings.draft_args}
+    when = ("always", device)
+    refuse([why for role in servers for why in objections(SglangFlags(servers[role]), role, when)])
+    return _required_toolchain(node, device)
 
 
 def _required_toolchain(node: Node, device: str) -> Toolchain | None:
@@ -295,16 +160,10 @@ def _required_toolchain(node: Node, device: str) -> Toolchain | None:
     return node.toolchain
 
 
-def _warnings(
-    settings: ServerSettings, node: Node, places: Sequence[Placement], toolchain: Toolchain | None
-) -> tuple[str, ...]:
-    return (
-        *(f"{why}." for why in node.unusable),
-        *(toolchain.warnings() if toolchain else ()),
-        *(place.caution for place in places if place.caution),
-        *(_NO_GRAPHS for place in places if DECODE_GRAPHS in place.arguments),
-        *idle_settings(settings, places[0].device),
-    )
+def _secrets(settings: ServerSettings) -> Secrets:
+    api_key, admin_key = settings.api_key, settings.admin_api_key
+    generated = token_urlsafe() if api_key and not admin_key else None
+    return Secrets(api_key, read_secret(settings.link_secret_file), admin_key, generated)
 
 
 def _remote_drafters(settings: UpSettings, secrets: Secrets) -> tuple[str, ...]:
@@ -321,22 +180,98 @@ def _remote_drafters(settings: UpSettings, secrets: Secrets) -> tuple[str, ...]:
     return tuple({link_address(a, "--draft-endpoint", protected=protected): 0 for a in given})
 
 
-def _assumed_ports(settings: UpSettings) -> list[int]:
-    """Those that an idle node would give. This machine's addresses and ports do not matter."""
-    if settings.draft and settings.draft_port == settings.port:
-        raise UsageError(f"--port and --draft-port are both {settings.port}. Change one of them.")
-    following = range(settings.draft_port or settings.port + 1, 65536)
-    ports = [port for port in following[: len(settings.draft) + 1] if port != settings.port]
-    if len(ports) < len(settings.draft):
-        raise UsageError("No port is left for a drafter. Name a lower one with --draft-port.")
-    return [settings.port, *ports[: len(settings.draft)]]
+def _spec(
+    kind: type[SpecT], settings: ServerSettings, model: Model, place: Placement, **more: Any
+) -> SpecT:
+    values = settings.values_for(kind) | more
+    return kind(model=model.name, device=place.device, replicas=place.replicas, **values)
 
 
-def _ports(settings: UpSettings, draft_host: str) -> list[int]:
-    taken = promised_ports()
-    ports = [require_port(settings.host, settings.port, taken, "--port")]
-    if settings.draft and settings.draft_port:
-        ports += [require_port(draft_host, settings.draft_port, {*taken, *ports}, "--draft-port")]
-    while len(ports) <= len(settings.draft):
-        ports += [next_free_port(draft_host, ports[-1] + 1, {*taken, *ports})]
-    return ports
+def _worker(
+    run: _Run,
+    name: str,
+    kind: type[TargetSpec | DrafterSpec],
+    settings: ServerSettings,
+    model: Model,
+    place: Placement,
+    **of_spec: Any,
+) -> WorkerPlan:
+    url = ports.http_url(settings.host, settings.port)
+    of_spec |= {"run_dir": str(run.short_folder), "tokenizer_fingerprint": run.fingerprint}
+    spec = _spec(kind, settings, model, place, url=url, **of_spec)
+    passed_on_name = SglangFlags(settings.sglang_args).text("--served-model-name")
+    return WorkerPlan(
+        name=name,
+        role="target" if kind is TargetSpec else "drafter",
+        model=model.name,
+        revision=model.commit,
+        served_as=passed_on_name or settings.served_model_name or model.name,
+        url=url,
+        endpoint=of_spec.get("listen"),
+        placement=place,
+        command=worker_command(spec, model.folder, place, settings, run.toolchain),
+    )
+
+
+def _plan(
+    run: _Run,
+    settings: ServerSettings,
+    node: Node,
+    workers: tuple[WorkerPlan, ...],
+    warnings: Sequence[str] = (),
+) -> DeploymentPlan:
+    places = [worker.placement for worker in workers]
+    return DeploymentPlan(
+        run_dir=str(run.folder),
+        short_dir=str(run.short_folder),
+        workers=workers,
+        start_timeout=settings.start_timeout,
+        drain_timeout=settings.drain_timeout,
+        hang_timeout=settings.hang_timeout,
+        assumed_gpus=node.assumed,
+        warnings=(
+            *warnings,
+            *(f"{why}." for why in node.unusable),
+            *(run.toolchain.warnings() if run.toolchain else ()),
+            *(place.caution for place in places if place.caution),
+            *(_NO_GRAPHS for place in places if DECODE_GRAPHS in place.arguments),
+            *_idle_settings(settings, workers),
+        ),
+    )
+
+
+def _idle_settings(settings: ServerSettings, workers: Sequence[WorkerPlan]) -> Iterator[str]:
+    """Those that were given, and that nothing in this deployment would read."""
+    lacks = {} if workers[0].placement.device == "cpu" else {"cpu": "on a GPU"}
+    lacks |= {} if workers[-1].role == "drafter" else {"drafter": "without a local drafter"}
+    for name, declared in declarations(type(settings)).items():
+        reasons = [lacks[need] for need in declared.setting.needs if need in lacks]
+        if reasons and (value := getattr(settings, name)) != declared.default:
+            flag = f"--no{declared.flag[1:]}" if value is False else declared.flag
+            yield f"{flag} has no effect {reasons[-1]}."
+
+
+def _inspected(launch: Launch, settings: ServerSettings, inspect: bool | None) -> Launch:
+    """The same launch with its parsers named. Raises what SGLang or the target would refuse."""
+    parsers = {settings.tool_call_parser, settings.reasoning_parser}
+    passes_on_flags = bool(parsers - {"auto", "off"} or settings.sglang_args or settings.draft_args)
+    if inspect is None:  # with no download, the workers' own parsers answer just as soon
+        inspect = passes_on_flags and any(model.to_download for model in launch.models)
+    if not inspect:
+        return launch
+    workers = launch.plan.workers
+    found = [Parsers()] * len(workers)
+    if passes_on_flags or ("auto" in parsers and any(map(_has_chat_template, launch.models))):
+        first = workers[0].command.argv.index(WORKER_MODULE) + 1
+        found = inspect_workers(
+            Inspection(w.command.argv[first:], w.role == "target") for w in workers
+        )
+    named = tuple(replace(w, parsers=each) for w, each in zip(workers, found, strict=True))
+    return replace(launch, plan=replace(launch.plan, workers=named))
+
+
+def _has_chat_template(model: Model) -> bool:
+    config = model.folder / "tokenizer_config.json"
+    return (model.folder / "chat_template.jinja").is_file() or (
+        config.is_file() and bool(read_json(config).get("chat_template"))
+    )

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from urllib.parse import urlsplit
 
+from spectre_runtime.deploy.settings import UpSettings
 from spectre_runtime.deploy.supervision.runs import live_runs
 from spectre_runtime.errors import UsageError
 
@@ -28,7 +29,21 @@ def promised_ports() -> set[int]:
     return {port for address in addresses if (port := urlsplit(address).port)}
 
 
-def require_port(host: str, port: int, taken: Collection[int], flag: str) -> int:
+def choose_ports(settings: UpSettings, draft_host: str, is_assumed: bool) -> list[int]:
+    """The target's, then each local drafter's. On an assumed node every port is free."""
+    host, other = (None, None) if is_assumed else (settings.host, draft_host)
+    taken = set() if is_assumed else promised_ports()
+    ports = [require_port(host, settings.port, taken, "--port")]
+    if settings.draft and settings.draft_port:
+        if settings.draft_port == settings.port:
+            raise UsageError(f"--port and --draft-port are both {settings.port}. Change one.")
+        ports.append(require_port(other, settings.draft_port, taken, "--draft-port"))
+    while len(ports) <= len(settings.draft):
+        ports.append(next_free_port(other, ports[-1] + 1, {*taken, *ports}))
+    return ports
+
+
+def require_port(host: str | None, port: int, taken: Collection[int], flag: str) -> int:
     if port in taken or not _is_free(host, port):
         raise port_in_use(port, flag)
     return port
@@ -59,7 +74,7 @@ def reserve(addresses: Iterable[str]) -> ExitStack:
         return held.pop_all()
 
 
-def next_free_port(host: str, first: int, taken: Collection[int]) -> int:
+def next_free_port(host: str | None, first: int, taken: Collection[int]) -> int:
     for port in range(first, min(first + SEARCH_RANGE, 65536)):
         if port not in taken and _is_free(host, port):
             return port
@@ -78,12 +93,10 @@ def _lock_name(address: str) -> str:
     return "\0spectre-" + hashlib.sha256(ascii(place).encode()).hexdigest()
 
 
-def _is_reserved(host: str, port: int) -> bool:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-        return probe.connect_ex(_lock_name(http_url(host, port))) == 0
-
-
-def _is_free(host: str, port: int) -> bool:
+def _is_free(host: str | None, port: int) -> bool:
+    """With no host, this machine is not asked."""
+    if host is None:
+        return True
     try:
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -95,4 +108,5 @@ def _is_free(host: str, port: int) -> bool:
             f"Cannot listen on {host} port {port}: {error}. "
             "Use an address of this machine, such as 127.0.0.1 or 0.0.0.0, and a port above 1023."
         ) from None
-    return not _is_reserved(host, port)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:  # as `reserve` holds it
+        return probe.connect_ex(_lock_name(http_url(host, port))) != 0

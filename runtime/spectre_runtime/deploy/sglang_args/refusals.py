@@ -1,58 +1,129 @@
 """What spectre cannot serve, refused by name before anything starts."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from importlib import metadata
+from typing import NamedTuple
 
-from spectre_runtime.deploy.sglang_args.flags import SglangFlags
-from spectre_runtime.deploy.sglang_args.names import full_name
+from spectre_runtime.deploy.sglang_args.flags import SglangFlags, bare_word_mistake
 from spectre_runtime.errors import SpectreError, UsageError
 from spectre_runtime.worker_spec import SGLANG_VERSION
 
-# By feature, its flags. A trailing * stands for any ending.
-UNSUPPORTED = {
-    "prefill/decode disaggregation": "--disaggregation-* --enable-pdmux --encoder-only",
-    "pipeline parallelism": "--pp-size --pipeline-parallel-size",
-    "DP attention": "--enable-dp-attention* --attn-dp-size --attention-data-parallel-size",
-    "context parallelism": "--attn-cp-size --attention-context-parallel-size --dcp-size "
-    "--decode-context-parallel-size --enable-prefill-cp",
-    "a server that spans nodes": "--nnodes --use-ray",
-    "another speculative algorithm": "--speculative-* --decoupled-spec-*",
-    "watermarking": "--enable-watermark --watermark-*",
-    "several tokenizer workers": "--tokenizer-worker-num",
-    "gRPC": "--grpc-* --smg-grpc-mode",
-    "embedding or diffusion models": "--is-embedding --dllm-*",
-    "TLS in the worker (end it at a proxy)": "--ssl-*",
-}
-UNSUPPORTED_IN_DRAFTER = {
-    "data parallelism for a drafter": "--dp-size --data-parallel-size",
-    "tensor parallelism for a drafter": "--tp-size --tensor-parallel-size",
-    "LoRA adapters on a drafter": "--enable-lora* --lora-* --max-lora*",
-}
-# SGLang refuses these in a server that speculates with a plugin's algorithm, as the target does.
-REFUSED_WITH_SPECULATION = {
-    "mixed chunks": "--enable-mixed-chunk",
-    "LMCache": "--enable-lmcache",
-    "unified memory": "--enable-unified-memory",
-    "KV sharding": "--enable-kv-cache-sharding",
-    "sequence-parallel layer norms": "--enable-layernorm-sp",
-    "distributed-weight data parallelism": "--dwdp-size",
-    "the weight cache": "--weight-cache-mode",
-    "auxiliary hidden states": "--enable-return-aux-hidden-states",
-}
+# The servers that a refusal is for. SGLang's own launcher starts a borrowed drafter.
+TARGET, DRAFTER, BORROWED = ("target",), ("drafter",), ("borrowed",)
+OURS = TARGET + DRAFTER
+ALL = OURS + BORROWED
 
-# Placement, probes or the pair check depend on these, so they go through spectre's own settings.
-MANAGED = {
-    "--target or --draft": "--model-path --tokenizer-path",
-    "--host": "--host",
-    "--port or --draft-port": "--port",
-    "--api-key": "--api-key",
-    "--device": "--device",
-    "--tp": "--tp-size --tensor-parallel-size",
-    "--target-gpus or --draft-gpus": "--base-gpu-id --gpu-id-step",
-    "--profile": "--config",
-}
 
-_SWITCHED_OFF = ("1", "null", "off")  # as in `--pp-size 1` and `--disaggregation-mode null`
+class Refusal(NamedTuple):
+    feature: str
+    flags: str  # patterns: `--flag`, `--start-*`, `--flag=refused` or `--flag!=allowed`
+    roles: tuple[str, ...]
+    when: str = "always"  # or on the device "cpu", or with a "recurrent" model
+    sentence: str = "spectre does not support {feature}"
+    remedy: str = ", or serve with plain SGLang"
+
+
+def _by_sglang(feature: str, flags: str) -> Refusal:
+    """SGLang refuses these in a server that speculates with a plugin's algorithm."""
+    return Refusal(feature, flags, TARGET, sentence="SGLang refuses {feature} under speculation")
+
+
+def _in_drafter(feature: str, flags: str) -> Refusal:
+    sentence = "spectre does not support {feature} for a drafter"
+    return Refusal(feature, flags, DRAFTER + BORROWED, sentence=sentence, remedy="")
+
+
+def _on_cpu(feature: str, flags: str) -> Refusal:
+    return Refusal(feature, flags, OURS, "cpu", "SGLang needs a GPU for {feature}", remedy="")
+
+
+def _recurrent(feature: str, flags: str, roles: tuple[str, ...]) -> Refusal:
+    return Refusal(feature, flags, roles, "recurrent", "Recurrent states rule out {feature}")
+
+
+def _managed(setting: str, flags: str, roles: tuple[str, ...] = OURS) -> Refusal:
+    """Placement, probes or the check of the tokenizers depend on these."""
+    remedy = f", and use spectre's own {setting}"
+    return Refusal(setting, flags, roles, sentence="spectre sets this itself", remedy=remedy)
+
+
+REFUSALS = (
+    Refusal("another speculative algorithm", "--speculative-algorithm --speculative-*", ALL),
+    Refusal("decoupled speculation", "--decoupled-spec-*", OURS),
+    Refusal("prefill/decode disaggregation", "--disaggregation-mode!=null --disaggregation-*", ALL),
+    Refusal("prefill/decode multiplexing", "--enable-pdmux", ALL),
+    Refusal("an encoder alone", "--encoder-only", ALL),
+    Refusal("pipeline parallelism", "--pp-size!=1", ALL),
+    Refusal("DP attention", "--enable-dp-attention* --attn-dp-size!=1", OURS),
+    Refusal("context parallelism", "--attn-cp-size!=1 --dcp-size!=1 --enable-prefill-cp", OURS),
+    Refusal("several nodes", "--nnodes!=1 --use-ray", ALL),
+    Refusal("watermarking", "--enable-watermark --watermark-*", OURS),
+    Refusal("several tokenizer workers", "--tokenizer-worker-num!=1", ALL),
+    Refusal("gRPC", "--grpc-mode --smg-grpc-mode --grpc-*", ALL),
+    Refusal("embedding or diffusion models", "--is-embedding --dllm-algorithm --dllm-*", ALL),
+    Refusal("TLS in the worker", "--ssl-*", OURS, remedy=", and end TLS at a proxy"),
+    # These two keep state that assumes one token a step.
+    Refusal("hierarchical sparse attention", "--enable-hisparse", TARGET),
+    Refusal("two-batch overlap", "--enable-two-batch-overlap", TARGET),
+    _in_drafter("data parallelism", "--dp-size!=1"),
+    _in_drafter("tensor parallelism", "--tp-size!=1"),
+    _in_drafter("LoRA adapters", "--enable-lora --lora-paths --enable-lora* --lora-* --max-lora*"),
+    _by_sglang("mixed chunks", "--enable-mixed-chunk"),
+    _by_sglang("LMCache", "--enable-lmcache"),
+    _by_sglang("unified memory", "--enable-unified-memory"),
+    _by_sglang("KV sharding", "--enable-kv-cache-sharding"),
+    _by_sglang("sequence-parallel layer norms", "--enable-layernorm-sp"),
+    _by_sglang("distributed-weight data parallelism", "--dwdp-size!=1"),
+    _by_sglang("the weight cache", "--weight-cache-mode!=off"),
+    _by_sglang("auxiliary hidden states", "--enable-return-aux-hidden-states"),
+    _by_sglang("FlexAttention", "--attention-backend=flex_attention"),
+    _on_cpu("the hierarchical cache", "--enable-hierarchical-cache"),
+    _on_cpu("returning routed experts", "--enable-return-routed-experts"),
+    _recurrent("ReplaySSM, whose buffers cannot roll back", "--enable-linear-replayssm*", OURS),
+    # A session would keep the state from past a turn's stop.
+    _recurrent("streaming sessions", "--enable-streaming-session", TARGET),
+    # Only Triton's kernel verifies rounds of every width.
+    _recurrent("other kernels than Triton's", "--linear-attn-verify-backend!=triton", TARGET),
+    _managed("--target or --draft", "--model-path --tokenizer-path"),
+    _managed("--host", "--host"),
+    _managed("--port or --draft-port", "--port"),
+    _managed("--api-key", "--api-key"),
+    _managed("--device", "--device"),
+    _managed("--tp", "--tp-size", TARGET),
+    _managed("--target-gpus or --draft-gpus", "--base-gpu-id --gpu-id-step"),
+    _managed("--config", "--config"),
+)
+
+
+def refused(
+    given: Mapping[str, Sequence[str]], role: str, when: Collection[str] = ("always",)
+) -> Iterator[tuple[Refusal, str]]:
+    """Each refusal that applies to these flags and their values, with the flags that it names."""
+    for refusal in REFUSALS:
+        if role in refusal.roles and refusal.when in when:
+            patterns = refusal.flags.split()
+            if flags := [flag for flag in given if _matches(flag, given[flag], patterns)]:
+                yield refusal, ", ".join(flags)
+
+
+def objections(flags: SglangFlags, role: str, when: Collection[str]) -> list[str]:
+    """A sentence for each thing that is wrong with one server's flags."""
+    found = [*flags.mistakes, *(bare_word_mistake(flags.words, w) for w in flags.bare_words[:1])]
+    return found + [
+        f"{refusal.sentence.format(feature=refusal.feature)}. "
+        f"Remove {names} from the {role}'s flags{refusal.remedy}."
+        for refusal, names in refused(flags.given, role, when)
+    ]
+
+
+def refuse(sentences: Sequence[str]) -> None:
+    if sentences:
+        raise UsageError("\n".join(sentences))
+
+
+def check_arguments(arguments: Sequence[str], role: str) -> None:
+    refuse(objections(SglangFlags(arguments), role, ("always",)))
 
 
 def check_sglang_version() -> None:
@@ -67,67 +138,10 @@ def check_sglang_version() -> None:
         )
 
 
-def check_arguments(arguments: Sequence[str], role: str) -> None:
-    where = "--target-args" if role == "target" else "--draft-args"
-    if arguments and not arguments[0].startswith("--"):
-        raise UsageError(f"{where} starts with {arguments[0]!r}. Give SGLang's flags, as --name.")
-    unsupported = UNSUPPORTED | (UNSUPPORTED_IN_DRAFTER if role == "drafter" else {})
-    for flag, value in flag_values(arguments).items():
-        feature = _find(flag, unsupported)
-        if feature and (value not in _SWITCHED_OFF or flag.startswith("--spec")):
-            raise UsageError(
-                f"spectre does not support {feature}. Remove {flag} from the {role}'s flags, "
-                "or serve with plain SGLang."
-            )
-        if not feature and (setting := _find(flag, MANAGED)):
-            raise UsageError(
-                f"Remove {flag} from the {role}'s flags, and use spectre's own {setting}."
-            )
-    if role == "target":
-        _check_speculation_allows(arguments)
-    for flag in flag_values(arguments):
-        full_name(flag)
-
-
-def check_target_kv_dtype(arguments: Sequence[str], capability: int) -> None:
-    """SGLang has NVFP4 KV for compute capabilities 10 and 12, and on 10 not for a plugin."""
-    if SglangFlags(tuple(arguments)).text("--kv-cache-dtype") == "nvfp4" and capability // 10 != 12:
-        raise UsageError(
-            "SGLang refuses an NVFP4 KV cache under spectre's speculation, except on GPUs of "
-            "compute capability 12. Use --kv-cache-dtype fp8_e4m3."
-        )
-
-
-def _check_speculation_allows(arguments: Sequence[str]) -> None:
-    for flag, value in flag_values(arguments).items():
-        if (feature := _find(flag, REFUSED_WITH_SPECULATION)) and value not in _SWITCHED_OFF:
-            raise _refused_with_speculation(feature, flag)
-    if SglangFlags(tuple(arguments)).text("--attention-backend") == "flex_attention":
-        raise _refused_with_speculation("FlexAttention", "--attention-backend flex_attention")
-
-
-def _refused_with_speculation(feature: str, flag: str) -> UsageError:
-    return UsageError(
-        f"SGLang refuses {feature} under spectre's speculation. Remove {flag} from the "
-        "target's flags, or serve with plain SGLang."
-    )
-
-
-def flag_values(arguments: Sequence[str]) -> dict[str, str | None]:
-    """Each flag with its first value. As in SGLang, the last mention wins."""
-    values: dict[str, str | None] = {}
-    for word, following in zip(arguments, [*arguments[1:], "--"], strict=False):
-        if word.startswith("--"):
-            flag, equals, value = word.partition("=")
-            values[flag] = value if equals else None if following.startswith("--") else following
-    return values
-
-
-def _find(flag: str, table: dict[str, str]) -> str | None:
-    for name, patterns in table.items():
-        for pattern in patterns.split():
-            # SGLang accepts any unambiguous start of a flag, such as --pp for --pp-size.
-            shortened = len(flag) > 3 and pattern.startswith(flag)
-            if shortened or (pattern.endswith("*") and flag.startswith(pattern[:-1])):
-                return name
-    return None
+def _matches(flag: str, values: Sequence[str], patterns: Sequence[str]) -> bool:
+    """The first pattern with the flag's name decides."""
+    for pattern in patterns:
+        name, equals, value = pattern.partition("=")
+        if fnmatchcase(flag, name.removesuffix("!")):
+            return not equals or (value in values) != name.endswith("!")
+    return False

@@ -1,6 +1,6 @@
 """For a dry run: SGLang's own parser reads the workers' command lines, and nothing starts.
 
-With `--flags` it prints the lines of deploy/sglang_flags.txt instead.
+With `--flags` it prints the lines of deploy/sglang_args/sglang_flags.txt instead.
 """
 
 import argparse
@@ -14,14 +14,12 @@ import msgspec
 from spectre_runtime.engine.startup.arguments import CPU_ATTENTION
 from spectre_runtime.worker_spec import Inspection, Verdict
 
-
-class _Refused(Exception):
-    pass
+_TYPE_NAMES = {"int": "int", "float": "float", "human_readable_int": "size"}
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise _Refused(message)
+        raise ValueError(message)
 
 
 def sglang_parser() -> argparse.ArgumentParser:
@@ -37,14 +35,15 @@ def sglang_parser() -> argparse.ArgumentParser:
 
 
 def flag_lines(parser: argparse.ArgumentParser) -> list[str]:
-    """One line for each option, with its other spellings."""
-    options = ([n for n in a.option_strings if n.startswith("--")] for a in parser._actions)
-    lines = (
-        " ".join(name for name in names if name.startswith("--no-") == negated)
-        for names in options
-        for negated in (False, True)
-    )
-    return sorted(filter(None, lines))
+    """A line for each option, and one for its negation."""
+    lines = []
+    for action in parser._actions:
+        kind = _TYPE_NAMES.get(getattr(action.type, "__name__", ""), "text")
+        values = "" if action.nargs == 0 else f": {kind} {action.nargs or ''}".rstrip()
+        for negated in (False, True):
+            if names := [n for n in action.option_strings if n.startswith("--no-") == negated]:
+                lines.append(" ".join(names) + values)
+    return sorted(lines)
 
 
 def inspect(parser: argparse.ArgumentParser, worker: Inspection) -> Verdict:
@@ -54,7 +53,7 @@ def inspect(parser: argparse.ArgumentParser, worker: Inspection) -> Verdict:
 
     try:
         server_args = from_parsed_flags(parser.parse_args(worker.arguments))
-    except (_Refused, ValueError) as error:
+    except ValueError as error:
         return Verdict(parser_error=str(error))
     if worker.speculates and (why := refusal(server_args)):
         return Verdict(refusal=why)

@@ -1,11 +1,7 @@
-"""The names of SGLang's flags, so that a wrong one is refused without importing SGLang."""
+"""What to tell the user about a flag that SGLang does not have."""
 
 import difflib
-from collections.abc import Iterable
-from functools import cache
-from importlib import resources
-
-from spectre_runtime.errors import UsageError
+from collections.abc import Collection, Iterable
 
 _BY_DEFAULT = "Leave it out: that is the default here."
 _USE = "Use {}.".format
@@ -51,35 +47,19 @@ VLLM_FLAGS = {
 }
 
 
-@cache
-def _usual_names() -> dict[str, str]:
-    """For each spelling, its option's first. `engine.inspection --flags` writes the file."""
-    text = resources.files(__package__).joinpath("sglang_flags.txt").read_text(encoding="utf-8")
-    return {name: line.split()[0] for line in text.splitlines() for name in line.split()}
-
-
-def full_name(flag: str, others: Iterable[str] = ()) -> str:
-    """SGLang's usual name for a flag, of which it accepts any unambiguous start.
-
-    `others` are further flags that a mistake may have meant.
-    """
-    names = _usual_names()
-    if flag in names:
-        return names[flag]
+def unknown_flag(flag: str, names: Collection[str], own_flags: Iterable[str]) -> str:
+    """`names` are those of SGLang's flags."""
     if flag in VLLM_FLAGS:
-        raise UsageError(f"{flag} is a flag of vLLM, and not of SGLang. {VLLM_FLAGS[flag]}")
-    longer = [name for name in names if name.startswith(flag)] if len(flag) > 2 else []
-    if len(longer) == 1:
-        return names[longer[0]]
-    if longer:
+        return f"{flag} is a flag of vLLM, and not of SGLang. {VLLM_FLAGS[flag]}"
+    if longer := [name for name in names if name.startswith(flag)]:
         listed = ", ".join(longer[:6]) + (" or others" if len(longer) > 6 else "")
-        raise UsageError(f"{flag} could be {listed}. Write it out.")
-    known = [*others, *names, *VLLM_FLAGS]
+        return f"{flag} could be {listed}. Write it out."
+    known = [*own_flags, *names, *VLLM_FLAGS]
     nearest = difflib.get_close_matches(flag.lower().replace("_", "-"), known, n=1, cutoff=0.7)
     if not nearest:
         hint = "`spectre up --help` and `sglang serve --help` list them."
-    elif nearest[0] in VLLM_FLAGS and nearest[0] not in others:
+    elif nearest[0] in VLLM_FLAGS:
         hint = f"It is close to vLLM's {nearest[0]}. {VLLM_FLAGS[nearest[0]]}"
     else:
         hint = f"Did you mean {nearest[0]}?"
-    raise UsageError(f"There is no flag {flag:.80}. {hint}")
+    return f"There is no flag {flag:.80}. {hint}"

@@ -1,0 +1,72 @@
+"""The ways in which the models could be spread over the GPUs, best first."""
+
+from collections.abc import Iterator, Sequence
+
+from spectre_runtime.deploy.placement.demand import Demand
+from spectre_runtime.deploy.placement.gpu_server import GpuServer, Layout
+from spectre_runtime.deploy.placement.node import Gpu, Node
+from spectre_runtime.deploy.placement.splitting import usable_tp_sizes, with_expert_parallelism
+from spectre_runtime.deploy.units import GIB, commas
+from spectre_runtime.errors import UsageError
+
+USUAL_TP_SIZES = (1, 2, 4, 8, 16)
+
+
+def layouts(node: Node, demand: Demand) -> Iterator[Layout]:
+    """By rising TP size: drafters on the spare GPUs, then beside the target."""
+    by_room = sorted(node.gpus, key=lambda gpu: -(gpu.free // GIB))
+    fixed = _named(node, demand.draft_gpus, "--draft-gpus")
+    if len(fixed) > len(demand.drafters):
+        raise UsageError(
+            "spectre does not support tensor parallelism for a drafter. "
+            "Give --draft-gpus at most one GPU for each local drafter."
+        )
+    fraction, replicas = demand.mem_fraction, demand.replicas
+    for held in _target_gpus(node, demand, sorted(by_room, key=fixed.__contains__)):
+        target = demand.target and with_expert_parallelism(demand.target, len(held) // replicas)
+        spare = [gpu for gpu in by_room if gpu not in held]
+        fewer = [spare[:count] for count in range(min(len(spare), len(demand.drafters)), 0, -1)]
+        for homes in [fixed] if fixed else [*fewer, held[::-1]] if held else fewer:
+            layout = [GpuServer(target, held, False, fraction, replicas)] if target else []
+            for number, drafter in enumerate(demand.drafters):
+                home = homes[number % len(homes)]
+                guest = any(home in server.gpus for server in layout)
+                layout.append(GpuServer(drafter, (home,), guest, None if layout else fraction))
+            yield layout
+
+
+def _target_gpus(node: Node, demand: Demand, by_preference: list[Gpu]) -> list[tuple[Gpu, ...]]:
+    """For each TP size to try, the GPUs of all replicas, the first replica's first."""
+    if not demand.target:
+        return [()]
+    named, replicas = _named(node, demand.target_gpus, "--target-gpus"), demand.replicas
+    tp = len(named) // replicas or demand.tp
+    if named and len(named) != replicas * (demand.tp or tp or 1):
+        raise UsageError(
+            f"--target-gpus names {len(named)}, but --tp is {demand.tp or 'unset'} and --dp is "
+            f"{replicas}. Name one GPU for each rank of each replica."
+        )
+    whole = [gpu for gpu in named or by_preference if not gpu.is_mig]  # MIG instances cannot join
+    most = max(len(whole), 1)
+    if (needed := replicas * (tp or 1)) > most:
+        what = f"{replicas} replicas need" if replicas > 1 else f"A TP size of {tp} needs"
+        flags = " or ".join(["--dp"] * (replicas > 1) + ["--tp"] * bool(tp))
+        raise UsageError(
+            f"{what} {needed} whole GPUs, and there are {len(whole)}. "
+            f"Lower {flags}, or widen CUDA_VISIBLE_DEVICES."
+        )
+    sizes = [tp] if tp else [size for size in USUAL_TP_SIZES if size * replicas <= most]
+    counts = [size * replicas for size in usable_tp_sizes(demand.target, sizes)]
+    return [
+        named or tuple(sorted((whole if n > 1 else by_preference)[:n], key=node.gpus.index))
+        for n in counts
+    ]
+
+
+def _named(node: Node, numbers: Sequence[int] | None, flag: str) -> tuple[Gpu, ...]:
+    if numbers and max(numbers) >= len(node.gpus):
+        raise UsageError(
+            f"{flag} names GPU {max(numbers)}, and the visible ones are numbered "
+            f"{commas(range(len(node.gpus)))}. Numbers count within CUDA_VISIBLE_DEVICES."
+        )
+    return tuple(node.gpus[number] for number in dict.fromkeys(numbers or ()))
