@@ -240,6 +240,16 @@ def test_down_needs_neither_the_folder_nor_a_running_supervisor(machine, spectre
     assert await_end(processes, 0)
 
 
+def test_a_detached_start_that_fails_shows_the_cause_and_the_log(machine):
+    (machine.switches / "loading").touch()
+    up = machine.start("up", "--detach")
+    up.says("drafter: starting")
+    machine.worker("drafter").terminate()
+    assert up.exit_code() == 1
+    assert "error: The drafter ended: it was ended by a signal" in up.errors
+    assert "Its log is" in up.errors
+
+
 def test_a_target_that_loads_has_a_status(machine, spectre):
     (machine.switches / "loading").touch()
     machine.start("up").says("drafter: starting")

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from typing import Literal
 
 import msgspec
 
@@ -19,14 +18,10 @@ from spectre_runtime.deploy.planning.plan import DeploymentPlan, Launch
 from spectre_runtime.deploy.supervision.supervisor import Supervisor
 from spectre_runtime.errors import SpectreError, UsageError
 
-MODULE = "spectre_runtime.deploy.supervision.background"
-RELEASE = b"release\n"
+RELEASE = "release\n"
+# Lines that end the progress. After those of an error, the rest of the output is its message.
+READY, ERROR, USAGE_ERROR = "\0ready\n", "\0error\n", "\0usage error\n"
 STOP_MARGIN_S = 30
-
-
-class Message(msgspec.Struct, frozen=True):
-    kind: Literal["progress", "ready", "error", "usage error"]
-    text: str = ""
 
 
 class BackgroundSupervisor:
@@ -34,26 +29,26 @@ class BackgroundSupervisor:
         self._drain_timeout = launch.plan.drain_timeout
         self._released = False
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", MODULE],
+            [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
             start_new_session=True,
         )
-        self._send(msgspec.json.encode((launch.plan, launch.secrets)) + b"\n")
+        self._send(msgspec.json.encode((launch.plan, launch.secrets)).decode() + "\n")
 
     def await_ready(self, report: Report) -> None:
         """The supervisor's own start timeout bounds this wait."""
-        for line in self._process.stdout or ():
-            try:
-                message = msgspec.json.decode(line, type=Message)
-            except msgspec.DecodeError:  # from Python itself
-                message = Message("progress", line.decode(errors="replace").rstrip())
-            if message.kind == "ready":
+        assert self._process.stdout
+        for line in self._process.stdout:
+            if line == READY:
                 return
-            if message.kind != "progress":
-                raise (SpectreError if message.kind == "error" else UsageError)(message.text)
-            report(message.text)
+            if line in (ERROR, USAGE_ERROR):
+                message = self._process.stdout.read()
+                raise SpectreError(message) if line == ERROR else UsageError(message)
+            report(line.rstrip())
         raise SpectreError("The deployment was stopped before it was ready. See `spectre logs`.")
 
     def release(self) -> None:
@@ -71,27 +66,27 @@ class BackgroundSupervisor:
             except subprocess.TimeoutExpired:
                 self._process.kill()
 
-    def _send(self, data: bytes) -> None:
+    def _send(self, text: str) -> None:
         assert self._process.stdin
         with suppress(BrokenPipeError):  # await_ready reports why it ended
-            self._process.stdin.write(data)
+            self._process.stdin.write(text)
             self._process.stdin.flush()
 
 
-def _tell(message: Message) -> None:
+def _tell(text: str) -> None:
     with suppress(BrokenPipeError):
-        os.write(1, msgspec.json.encode(message) + b"\n")
+        os.write(1, text.encode(errors="replace"))
 
 
 def _announce_ready() -> None:
-    _tell(Message("ready"))
+    _tell(READY)
     nowhere = os.open(os.devnull, os.O_WRONLY)  # nobody reads the pipe from here on
     os.dup2(nowhere, 1)
     os.dup2(nowhere, 2)
 
 
 def _stop_when_abandoned(supervisor: Supervisor) -> None:
-    if os.read(0, len(RELEASE)) != RELEASE:
+    if os.read(0, len(RELEASE)) != RELEASE.encode():
         supervisor.request_stop()
 
 
@@ -99,12 +94,12 @@ def main() -> None:
     plan, secrets = msgspec.json.decode(
         sys.stdin.buffer.readline(), type=tuple[DeploymentPlan, Secrets]
     )
-    supervisor = Supervisor(plan, secrets, lambda text: _tell(Message("progress", text)))
+    supervisor = Supervisor(plan, secrets, lambda text: _tell(f"{text}\n"))
     threading.Thread(target=_stop_when_abandoned, args=(supervisor,), daemon=True).start()
     try:
         supervisor.run(_announce_ready)
     except SpectreError as error:
-        _tell(Message("usage error" if isinstance(error, UsageError) else "error", str(error)))
+        _tell((USAGE_ERROR if isinstance(error, UsageError) else ERROR) + str(error))
         sys.exit(error.exit_code)
 
 
