@@ -8,6 +8,7 @@ from spectre_runtime.deploy.units import GIB
 
 def shape(hidden, layers, heads, kv_heads, inner, **more):
     return {
+        "architectures": ["Qwen3ForCausalLM"],
         "hidden_size": hidden,
         "num_hidden_layers": layers,
         "num_attention_heads": heads,

@@ -16,6 +16,7 @@ class LocalHub:
     def __init__(self):
         self._snapshots = {}
         self.revisions_read = set()
+        self.renamed = {}  # today's id, by the old one
 
     def add(self, name, config, revision="main", stated_bytes=None):
         """Gives the commit, which is also all that its weights hold."""
@@ -33,6 +34,7 @@ class LocalHub:
         path = request.url.path
         repo, revision, file = (_LISTING.fullmatch(path) or _FILE.fullmatch(path)).groups("main")
         self.revisions_read.add(revision)
+        repo = self.renamed.get(repo, repo)
         if (repo.lower(), revision) not in self._snapshots:
             exists = any(name == repo.lower() for name, _ in self._snapshots)
             code = "RevisionNotFound" if exists else "RepoNotFound"

@@ -9,6 +9,7 @@ def _text(name, model_type, config):
 
 def _with_vision(name, model_type, text, tower=(1152, 27, 4304), inner_type=None):
     hidden, depth, inner = tower
+    text = {key: value for key, value in text.items() if key != "architectures"}
     return {
         "architectures": [f"{name}ForConditionalGeneration"],
         "model_type": model_type,
@@ -63,8 +64,10 @@ GEMMA2_27B = _text(
     "gemma2",
     shape(4608, 46, 32, 16, 36864, head_dim=128, sliding_window=4096, **_sized(256000, 8192)),
 )
-GEMMA2_2B = GEMMA2_27B | shape(
-    2304, 26, 8, 4, 9216, head_dim=256, sliding_window=4096, **_sized(256000, 8192)
+GEMMA2_2B = _text(
+    "Gemma2ForCausalLM",
+    "gemma2",
+    shape(2304, 26, 8, 4, 9216, head_dim=256, sliding_window=4096, **_sized(256000, 8192)),
 )
 GEMMA3_27B = _with_vision(
     "Gemma3",
@@ -80,7 +83,8 @@ GEMMA4_31B = _with_vision(
     "Gemma4",
     "gemma4",
     shape(5376, 60, 32, 16, 21504, head_dim=256, **_windows(60, 6, 1024), **_sized(262144, 262144))
-    | {"global_head_dim": 512, "num_global_key_value_heads": 4, "attention_k_eq_v": True},
+    | {"global_head_dim": 512, "num_global_key_value_heads": 4, "attention_k_eq_v": True}
+    | {"hidden_size_per_layer_input": 0},
 )
 GEMMA4_E2B = _with_vision(
     "Gemma4",
@@ -148,6 +152,7 @@ KIMI_LINEAR = _text(
     | {
         "linear_attn_config": {
             "kda_layers": [n for n in range(1, 27) if n % 4],
+            "full_attn_layers": [*range(4, 27, 4), 27],
             "num_heads": 32,
             "head_dim": 128,
             "short_conv_kernel_size": 4,
@@ -161,6 +166,14 @@ DEEPSEEK_V3 = _text(
     | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
     | {"q_lora_rank": 1536, "n_routed_experts": 256, "n_shared_experts": 1}
     | {"moe_intermediate_size": 2048, "num_experts_per_tok": 8, "first_k_dense_replace": 3},
+)
+_BLOCKS = [{"no_op": False, "n_heads_in_group": 8}, {"no_op": True, "n_heads_in_group": None}]
+NEMOTRON_SUPER = _text(
+    "DeciLMForCausalLM",
+    "nemotron-nas",
+    shape(8192, 80, 64, None, None, **_sized(128256, 131072))
+    | {"block_configs": [{"attention": block} for block in _BLOCKS * 40]}
+    | {"auto_map": {"AutoConfig": "configuration_decilm.DeciLMConfig"}},
 )
 _QWEN3_235B_FP8 = QWEN3_235B | BLOCK_FP8 | {"num_experts_per_tok": 8}
 

@@ -1,5 +1,6 @@
 """Plans for today's model families at their published sizes, on described GPUs."""
 
+import base64
 import json
 import re
 import shlex
@@ -9,7 +10,7 @@ import pytest
 
 from spectre_cli.options.profile_files import built_in_profiles
 from spectre_cli.options.settings import resolve_up
-from spectre_runtime.deploy.models.architecture import read_architecture
+from spectre_runtime.deploy.models import architecture
 from spectre_runtime.deploy.models.files import open_model
 from spectre_runtime.deploy.models.names import hub_id
 from spectre_runtime.deploy.models.vocabulary import read_vocabulary
@@ -26,6 +27,10 @@ from tests.unit.deploy.local_hub import LocalHub
 ROOT = Path(__file__).parents[3]
 REQUESTS, SLOTS = "--max-running-requests", "--max-mamba-cache-size"
 LARGE_HOST = node(memory_gib=4096)
+
+
+def read_architecture(name, config):
+    return architecture.read_architecture(name, {"config.json": config})
 
 
 def told(worker):
@@ -244,21 +249,58 @@ def test_a_context_of_millions_is_named_as_the_reason(plan):
         plan(gpu_node(8), p.LLAMA4_SCOUT)
 
 
-def test_a_language_model_is_found_where_sglang_looks():
-    plain = read_architecture("m", QWEN3_32B)
-    assert read_architecture("m", {"llm_config": QWEN3_32B}) == plain
-    assert read_architecture("m", {"thinker_config": {"text_config": QWEN3_32B}}) == plain
+@pytest.mark.parametrize("key", ["llm_config", "text_config"])
+def test_a_language_model_is_found_where_sglang_looks(key):
+    nested = read_architecture("m", {"architectures": ["Qwen3ForCausalLM"], key: QWEN3_32B})
+    assert nested.kv_values == read_architecture("m", QWEN3_32B).kv_values
 
 
-def test_mistrals_own_tokenizer_file_is_read(model):
+def test_a_modelopt_checkpoint_is_sized_as_stored(model):
+    folder = Path(model(QWEN3_32B, stored_bytes=33 * GIB))
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    opened = open_model(str(folder))
+    assert opened.architecture.quantisation == "modelopt_fp8"
+    assert footprint(opened, "cuda", ("--quantization", "modelopt_fp8")).weights == 33 * GIB
+
+
+def test_kv_heads_come_from_nemotron_supers_blocks_and_its_code_is_not_run(model, tmp_path):
+    folder = Path(model(p.NEMOTRON_SUPER))
+    (folder / "configuration_decilm.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    shape = open_model(str(folder)).architecture
+    assert (shape.kv_heads, shape.kv_values) == (8, 80 * 2 * 8 * 128)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_kimi_k3s_experts_are_sized_by_their_narrower_inputs():
+    config = {"architectures": ["KimiK3ForConditionalGeneration"], "model_type": "kimi_k3"}
+    config["text_config"] = p.KIMI_LINEAR | {"routed_expert_hidden_size": 1152}
+    shape = read_architecture("m", config)
+    assert shape.expert_parameters == 26 * 256 * 3 * 1152 * 1024
+    assert shape.state == read_architecture("m", p.KIMI_LINEAR).state
+
+
+def test_mtp_layers_are_reported():
+    qwen = p.QWEN35_27B | {
+        "text_config": p.QWEN35_27B["text_config"] | {"mtp_num_hidden_layers": 1}
+    }
+    configs = (p.DEEPSEEK_V3 | {"num_nextn_predict_layers": 2}, qwen, QWEN3_32B)
+    assert [read_architecture("m", config).mtp_layers for config in configs] == [2, 1, 0]
+
+
+@pytest.mark.parametrize("name", ["tekken.json", "mistral.tiktoken"])
+def test_tokens_in_base64_pair_with_the_same_ones_in_tokenizer_json(model, name):
+    spelled = model(p.MISTRAL_7B, vocabulary={"<unk>": 0, "[INST]": 1, "Ā": 2, "Ġa": 3, "Ã": 4})
     folder = Path(model(p.MISTRAL_7B))
     (folder / "tokenizer.json").unlink()
-    rows = [
-        {"rank": rank, "token_bytes": text} for rank, text in enumerate(["YQ==", "Yg==", "Yw=="])
-    ]
-    config = {"default_num_special_tokens": 10, "default_vocab_size": 12}
-    (folder / "tekken.json").write_text(json.dumps({"config": config, "vocab": rows}))
-    assert read_vocabulary(open_model(str(folder))).tokens == {10: "YQ==", 11: "Yg=="}
+    tokens = [base64.b64encode(token).decode() for token in (b"\0", b" a", b"\xc3", b"unused")]
+    tekken = {
+        "config": {"default_num_special_tokens": 2, "default_vocab_size": 5},
+        "vocab": [{"rank": rank, "token_bytes": text} for rank, text in enumerate(tokens)],
+    }
+    rows = "\n".join(f"{text} {number}" for number, text in enumerate(tokens[:3], 2))
+    (folder / name).write_text(json.dumps(tekken) if name == "tekken.json" else rows)
+    ours, theirs = (read_vocabulary(open_model(str(each))) for each in (folder, spelled))
+    assert (ours.tokens, ours.fingerprint()) == ({2: "Ā", 3: "Ġa", 4: "Ã"}, theirs.fingerprint())
 
 
 @pytest.mark.parametrize("name", p.PUBLISHED)

@@ -207,3 +207,20 @@ def test_a_transfer_that_fails_has_a_remedy_and_can_be_repeated(pinned, hub, rep
     hub(pinned)
     fetch_weights(model, print)
     assert (model.folder / "model.safetensors").read_text() == model.commit
+
+
+def test_a_renamed_repository_starts_offline_under_its_old_name(pinned, hub):
+    pinned.renamed["me/old"] = "me/big"
+    fetch_weights(model := open_model("me/old"), print)
+    hub(unplugged)
+    assert open_model("me/old").folder == model.folder
+
+
+def test_a_server_error_is_tried_again_but_not_for_ever(pinned, hub, monkeypatch):
+    monkeypatch.setattr("spectre_runtime.deploy.models.hub.RETRY_PAUSES_S", (0, 0))
+    failures = [httpx.Response(503)]
+    hub(lambda request: failures.pop() if failures else pinned(request))
+    assert open_model("me/big").commit == pinned.commits["me/big", "main"]
+    hub(lambda request: httpx.Response(503))
+    with pytest.raises(SpectreError, match=r"Could not download me/small: .*503"):
+        open_model("me/small")

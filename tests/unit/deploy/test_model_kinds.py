@@ -1,9 +1,13 @@
 """Which models are taken for servable, from their config.json alone."""
 
 import pytest
+from huggingface_hub import constants
 
+from spectre_runtime.deploy import engine_process
+from spectre_runtime.deploy.engine_process import ask_engine
+from spectre_runtime.deploy.models import architecture
 from spectre_runtime.deploy.models.files import open_model
-from spectre_runtime.errors import UsageError
+from spectre_runtime.errors import SpectreError, UsageError
 from tests.unit.deploy.described import QWEN3_06B, QWEN3_32B, gpu_node
 
 NODE = gpu_node(2)
@@ -57,3 +61,30 @@ def test_a_text_config_gets_transformers_defaults(model):
     shape = open_model(model(config)).architecture
     assert (shape.hidden, shape.layers, shape.heads, shape.kv_heads) == (4096, 32, 32, 32)
     assert (shape.mlp_size, shape.context, shape.vocabulary) == (11008, 4096, 32064)
+
+
+def test_sglang_is_asked_once_for_a_config_and_again_if_the_answer_is_damaged(
+    model, tmp_path, monkeypatch
+):
+    asked = []
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr(architecture, "ask_engine", lambda *q: asked.append(q) or ask_engine(*q))
+    first = open_model(model(QWEN3_32B)).architecture
+    assert (open_model(model(QWEN3_32B)).architecture, len(asked)) == (first, 1)
+    next((tmp_path / "assets").rglob("*.json")).write_text("{")
+    assert (open_model(model(QWEN3_32B)).architecture, len(asked)) == (first, 2)
+
+
+def test_a_query_that_fails_names_its_error(monkeypatch):
+    monkeypatch.setattr(engine_process, "_idle", {})
+    with pytest.raises(SpectreError, match=r"No module named no_such_query\n.*pip install"):
+        ask_engine("no_such_query", None, int)
+
+
+def test_a_query_has_a_deadline(monkeypatch, tmp_path):
+    (tmp_path / "stuck.py").write_text("import signal; signal.pause()")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.setattr(engine_process, "_idle", {})
+    monkeypatch.setattr(engine_process, "TIMEOUT_S", 0.5)
+    with pytest.raises(SpectreError, match="took over"):
+        ask_engine("stuck", None, int)

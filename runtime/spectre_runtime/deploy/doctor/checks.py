@@ -3,15 +3,14 @@
 import os
 import platform
 import shutil
-import subprocess
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import metadata
-from typing import Literal
 
 import msgspec
 import psutil
 
+from spectre_runtime.deploy.doctor.toolchain import Finding
+from spectre_runtime.deploy.engine_process import REINSTALL, ask_engine
 from spectre_runtime.deploy.models import hub
 from spectre_runtime.deploy.models.files import open_model
 from spectre_runtime.deploy.placement.cpu import memory_warning
@@ -21,22 +20,12 @@ from spectre_runtime.deploy.planning.pair import place_pair, read_pair
 from spectre_runtime.deploy.settings import UpSettings
 from spectre_runtime.deploy.sglang_args.inspection import check_with_sglang
 from spectre_runtime.deploy.sglang_args.refusals import check_arguments, check_sglang_version
-from spectre_runtime.deploy.supervision.diagnosis import diagnose
 from spectre_runtime.deploy.units import GIB, gib
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.telemetry.record import runs_folder
-from spectre_runtime.worker_spec import SGLANG_VERSION
 
 ENGINE_CHECK = "spectre_runtime.engine.queries.missing_names"
-ENGINE_TIMEOUT_S = 300
 NEEDED_CUDA = 13000  # SGLang's kernels are built for CUDA 13.0
-REINSTALL = f"Run `pip install --force-reinstall --no-deps sglang=={SGLANG_VERSION}`."
-
-
-class Finding(msgspec.Struct, frozen=True):
-    check: str
-    verdict: Literal["ok", "warning", "failed"]
-    text: str
 
 
 class EngineReport(msgspec.Struct):
@@ -46,30 +35,46 @@ class EngineReport(msgspec.Struct):
 
 
 def examine(node: Node, settings: UpSettings, with_engine: bool = True) -> Iterator[Finding]:
-    yield _versions()
+    yield from _attempt("versions", _versions)
     if node.assumed:
         yield _assumed_gpus(node)
     else:
         yield from _devices(node)
-        yield from _build_tools(node, settings)
+        if node.toolchain and settings.device != "cpu":
+            yield from node.toolchain.tools
         yield _state_folder()
-    yield from _arguments(settings)
+    arguments = (settings.target_args, settings.draft_args)
+    refused = [
+        *_attempt("arguments", check_arguments, settings.target_args, "target"),
+        *_attempt("arguments", check_arguments, settings.draft_args, "drafter"),
+    ]
+    yield from refused
     with hub.downloads_in(settings.download_dir):
-        yield from _models(node, settings)
+        yield from _attempt("model", _models, node, settings)
     if with_engine:
-        yield from _parsed_arguments(settings)
-        yield from _engine(node)
+        if any(arguments) and not refused:
+            passed = Finding("arguments", "ok", "SGLang's parser accepts them")
+            yield next(_attempt("arguments", check_with_sglang, *arguments), passed)
+        yield from _attempt("hooks", _engine, node)
 
 
-def _versions() -> Finding:
+def _attempt(
+    check: str, run: Callable[..., Iterator[Finding] | None], *arguments: object
+) -> Iterator[Finding]:
+    """The findings of `run`. An error that it raises is one more."""
+    try:
+        yield from run(*arguments) or ()
+    except SpectreError as error:
+        yield Finding(check, "failed", str(error))
+
+
+def _versions() -> Iterator[Finding]:
     try:
         check_sglang_version()
         found = [f"{p} {metadata.version(p)}" for p in ("spectre-cli", "sglang", "torch")]
     except metadata.PackageNotFoundError as error:
-        return Finding("versions", "failed", f"{error}. Install spectre again with pip.")
-    except SpectreError as error:
-        return Finding("versions", "failed", str(error))
-    return Finding("versions", "ok", ", ".join([*found, f"Python {platform.python_version()}"]))
+        raise SpectreError(f"{error}. Install spectre again with pip.") from None
+    yield Finding("versions", "ok", ", ".join([*found, f"Python {platform.python_version()}"]))
 
 
 def _devices(node: Node) -> Iterator[Finding]:
@@ -112,32 +117,6 @@ def _assumed_gpus(node: Node) -> Finding:
     return Finding("gpu", "ok", text)
 
 
-def _build_tools(node: Node, settings: UpSettings) -> Iterator[Finding]:
-    if node.toolchain and settings.device != "cpu":
-        for tool in node.toolchain.tools:
-            if tool.missing:
-                yield Finding(tool.name, "failed", tool.text)
-            else:
-                yield Finding(tool.name, "warning" if tool.doubtful else "ok", tool.text)
-
-
-def _arguments(settings: UpSettings) -> Iterator[Finding]:
-    for arguments, role in ((settings.target_args, "target"), (settings.draft_args, "drafter")):
-        try:
-            check_arguments(arguments, role)
-        except SpectreError as error:
-            yield Finding("arguments", "failed", str(error))
-
-
-def _parsed_arguments(settings: UpSettings) -> Iterator[Finding]:
-    if (settings.target_args or settings.draft_args) and not any(_arguments(settings)):
-        try:
-            check_with_sglang(settings.target_args, settings.draft_args)
-            yield Finding("arguments", "ok", "SGLang's parser accepts them")
-        except SpectreError as error:
-            yield Finding("arguments", "failed", str(error))
-
-
 def _state_folder() -> Finding:
     folder = runs_folder()
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
@@ -147,55 +126,37 @@ def _state_folder() -> Finding:
 
 
 def _models(node: Node, settings: UpSettings) -> Iterator[Finding]:
-    try:
-        settings, no_drafter = choose_models(settings, node)
-    except SpectreError as error:
-        yield Finding("model", "failed", str(error))
-        return
+    settings, no_drafter = choose_models(settings, node)
     yield from (Finding("model", "warning", text) for text in no_drafter)
-    usable = True
-    for name in (settings.target, *settings.draft):
-        try:
-            model = open_model(name)
-            missing = sum(model.to_download.values())
-            if missing and not node.assumed:
-                hub.check_room(model.name, model.folder, missing)
-            where = f"{gib(missing)} to download" if missing else f"in {model.folder}"
-            yield Finding("model", "ok", f"{model.name}, {where}")
-        except SpectreError as error:
-            usable = False
-            yield Finding("model", "failed", str(error))
-    if usable:
-        try:
-            models, _ = read_pair(settings)
-            places = place_pair(node, settings, models)
-            for model, place in zip(models, places, strict=True):
-                yield Finding("placement", "ok", f"{model.name} on {place.describe()}")
-                if place.caution:
-                    yield Finding("placement", "warning", place.caution)
-            if warning := memory_warning(places):
-                yield Finding("placement", "warning", warning)
-        except SpectreError as error:
-            yield Finding("placement", "failed", str(error))
+    names = (settings.target, *settings.draft)
+    findings = [finding for name in names for finding in _attempt("model", _model, node, name)]
+    yield from findings
+    if all(finding.verdict == "ok" for finding in findings):
+        yield from _attempt("placement", _placement, node, settings)
+
+
+def _model(node: Node, name: str) -> Iterator[Finding]:
+    model = open_model(name)
+    missing = sum(model.to_download.values())
+    if missing and not node.assumed:
+        hub.check_room(model.name, model.folder, missing)
+    where = f"{gib(missing)} to download" if missing else f"in {model.folder}"
+    yield Finding("model", "ok", f"{model.name}, {where}")
+
+
+def _placement(node: Node, settings: UpSettings) -> Iterator[Finding]:
+    models, _ = read_pair(settings)
+    places = place_pair(node, settings, models)
+    for model, place in zip(models, places, strict=True):
+        yield Finding("placement", "ok", f"{model.name} on {place.describe()}")
+        if place.caution:
+            yield Finding("placement", "warning", place.caution)
+    if warning := memory_warning(places):
+        yield Finding("placement", "warning", warning)
 
 
 def _engine(node: Node) -> Iterator[Finding]:
-    """In a process of its own, since a broken torch or SGLang can crash on import."""
-    command = [sys.executable, "-P", "-m", ENGINE_CHECK]
-    try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=ENGINE_TIMEOUT_S
-        )
-    except subprocess.TimeoutExpired:
-        text = f"SGLang took over {ENGINE_TIMEOUT_S} s to import. Check the disk and `nvidia-smi`."
-        yield Finding("hooks", "failed", text)
-        return
-    try:
-        last_line = done.stdout.strip().rpartition("\n")[2]
-        yield from judge_engine(msgspec.json.decode(last_line, type=EngineReport), node)
-    except msgspec.DecodeError:
-        cause, _ = diagnose(done.stderr.splitlines(), done.returncode)
-        yield Finding("hooks", "failed", f"SGLang does not import: {cause}. {REINSTALL}")
+    return judge_engine(ask_engine(ENGINE_CHECK, None, EngineReport, with_gpus=True), node)
 
 
 def judge_engine(report: EngineReport, node: Node) -> Iterator[Finding]:

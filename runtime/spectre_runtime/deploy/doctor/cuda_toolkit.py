@@ -52,7 +52,7 @@ class CudaToolkit:
         origin = f", from {self.named_by}" if self.named_by else ", from pip" * self.from_pip
         return f"{self.folder / 'bin/nvcc'}, CUDA {self.release[0]}.{self.release[1]}{origin}"
 
-    def doubt(self) -> str | None:
+    def warning(self) -> str | None:
         remedy = f"{_REMEDY}, or unset {self.named_by}" if self.named_by else _REMEDY
         if self.release < OLDEST_RELEASE:
             return f"{self.describe()}, may be too old for SGLang's kernels. {remedy}."
@@ -86,15 +86,13 @@ def find_toolkit(path: str) -> CudaToolkit:
                 f"{variable} is {named}, which has no bin/nvcc that runs. "
                 "Set it to a CUDA toolkit, or unset it."
             )
-    doubtful = []
-    for folder, from_pip in _candidates(path):
-        if release := _release(folder):
-            toolkit = CudaToolkit(folder, release, from_pip=from_pip)
-            if not toolkit.doubt():
-                return toolkit
-            doubtful.append(toolkit)
-    if doubtful:
-        return doubtful[0]
+    found = [
+        CudaToolkit(folder, release, from_pip=from_pip)
+        for folder, from_pip in _candidates(path)
+        if (release := _release(folder))
+    ]
+    if found:
+        return min(found, key=lambda toolkit: bool(toolkit.warning()))  # the first that is sound
     raise SpectreError(
         f"nvcc is not on PATH, in {USUAL_HOME} or in this Python environment. {_REMEDY}, "
         "or run `pip install 'cuda-toolkit[nvcc,cccl]==13.0.*'`."

@@ -62,4 +62,4 @@ def _config_file(path: str) -> Path:
 
 @lru_cache(maxsize=256)  # placement asks once for each plan that it tries
 def _downloaded(repo: str) -> Path:
-    return hub.download(repo, [CONFIG_FILE])[0]
+    return hub.download(repo, CONFIG_FILE)

@@ -3,20 +3,26 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import lru_cache, partial
 from pathlib import Path
 
 import httpx
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
 
+from spectre_runtime.deploy.models.disk_cache import cached
 from spectre_runtime.deploy.units import gib
 from spectre_runtime.errors import SpectreError, UsageError
+from spectre_runtime.telemetry.saved_costs import store
 
 TIMEOUT_S = 20
+RETRY_PAUSES_S = (1, 2, 4)
 
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 _download_dir: ContextVar[str | None] = ContextVar("download_dir", default=None)
 
 
@@ -48,11 +54,38 @@ def cached_snapshot(repo: str, revision: str | None = None) -> tuple[str, Path] 
 
 
 def list_files(repo: str, revision: str | None = None) -> tuple[str, dict[str, int | None]]:
-    """The id as the hub spells it, and the sizes of its top-level files where it tells them."""
+    """The id in the hub's case, and the sizes of its top-level files where the hub tells them."""
     with _explained(repo, revision):
-        info = hf.model_info(repo, revision=revision, files_metadata=True, timeout=TIMEOUT_S)
-    files = {file.rfilename: file.size for file in info.siblings or ()}
-    return info.id or repo, {name: size for name, size in files.items() if "/" not in name}
+        info = _model_info(repo, revision)
+    files = {file.rfilename: file.size for file in info.siblings or () if "/" not in file.rfilename}
+    # A renamed repository is cached under the name that was asked for, to be found offline.
+    return info.id if str(info.id).lower() == repo.lower() else repo, files
+
+
+def _model_info(repo: str, revision: str | None) -> hf.ModelInfo:
+    """The hub's library repeats a download that meets a server error, but not this request."""
+    ask = partial(hf.model_info, repo, revision=revision, files_metadata=True, timeout=TIMEOUT_S)
+    for pause_s in RETRY_PAUSES_S:
+        try:
+            return ask()
+        except errors.HfHubHTTPError as error:
+            if not error.response.is_server_error:
+                raise
+        time.sleep(pause_s)
+    return ask()
+
+
+@lru_cache(maxsize=64)  # a plan opens a model several times, and a silent hub costs a timeout
+def listing(repo: str, commit: str) -> list[str]:
+    """The commit's files, asked for once. Empty if the hub cannot be asked."""
+    with suppress(SpectreError):
+        return keep_listing(commit, lambda: list(list_files(repo, commit)[1]))
+    return []
+
+
+def keep_listing(commit: str, names: Callable[[], list[str]]) -> list[str]:
+    """Not in the hub's cache, which may be read-only."""
+    return cached(store.cache_folder() / "listings" / f"{commit}.json", list[str], names)
 
 
 def file_size(repo: str, name: str, revision: str | None = None) -> int:
@@ -61,13 +94,9 @@ def file_size(repo: str, name: str, revision: str | None = None) -> int:
         return hf.get_hf_file_metadata(url, timeout=TIMEOUT_S).size or 0
 
 
-def download(repo: str, names: Iterable[str], revision: str | None = None) -> list[Path]:
-    paths = []
-    for name in names:
-        with _explained(repo, revision, name):
-            path = hf.hf_hub_download(repo, name, revision=revision, cache_dir=cache_folder())
-        paths.append(Path(path))
-    return paths
+def download(repo: str, name: str, revision: str | None = None) -> Path:
+    with _explained(repo, revision, name):
+        return Path(hf.hf_hub_download(repo, name, revision=revision, cache_dir=cache_folder()))
 
 
 def check_room(repo: str, folder: Path, needed: int) -> None:
@@ -140,6 +169,3 @@ def _explanation(error: BaseException, repo: str, revision: str | None, file: st
         f"Could not download {name}: {cause}\nCheck the network, HTTPS_PROXY and HF_ENDPOINT, "
         "then run again: finished files are kept. A local folder works too."
     )
-
-
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
