@@ -7,6 +7,7 @@ SPECTRE_* variable and profile key all follow from that field.
 import difflib
 import re
 import shlex
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from functools import cache
@@ -109,10 +110,14 @@ def convert(value: object, kind: Any, where: str, secret: bool = False) -> Any:
 def whole_number(text: str) -> int:
     """With the suffixes that SGLang takes for sizes: 32k is 32,000, and 32Ki is 32,768."""
     if found := re.fullmatch(r"(\d+)([KMGT])i", text.strip()):
-        return int(found[1]) << 10 * (1 + "KMGT".index(found[2]))
-    if found := re.fullmatch(r"(\d+(?:\.\d+)?)([kMGT])", text.strip()):
-        return int(Decimal(found[1]).scaleb(3 * (1 + "kMGT".index(found[2]))))
-    return int(text)
+        number = int(found[1]) * 1024 ** (1 + "KMGT".index(found[2]))
+    elif found := re.fullmatch(r"(\d+(?:\.\d+)?)([kMGT])", text.strip()):
+        number = int(Decimal(found[1]) * 1000 ** (1 + "kMGT".index(found[2])))
+    else:
+        number = int(text)
+    if abs(number) >= sys.maxsize:
+        raise ValueError(text)
+    return number
 
 
 def suggestion(wrong: str, known: Iterable[str], cutoff: float = 0.5) -> str:

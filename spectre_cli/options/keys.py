@@ -14,7 +14,7 @@ from spectre_runtime.client import ADMIN_KEY_VARIABLE
 from spectre_runtime.errors import UsageError
 
 # Also within --target-args, where SGLang accepts any unambiguous start of a flag.
-KEY_FLAG = re.compile(r"(--(?:[\w-]*api[-_]k\w*|ad(?:m[\w-]*)?)[=\s]+)\S+")
+KEY_FLAG = re.compile(r"(--(?:[\w-]*api[-_]k\w*|ap(?:i[-_]?)?|ad(?:m[\w-]*)?)[=\s]+)\S+")
 
 
 def use_admin_key(key: str | None) -> None:

@@ -85,5 +85,6 @@ def test_no_key_stays_in_the_process_list():
         "print(open('/proc/self/cmdline').read())"
     )
     words = ["--api-key=hunter1", "--admin_api_key", "hunter2", "--target-args", "--admin hunter3"]
+    words += ["--api", "hunter4"]
     shown = subprocess.check_output([sys.executable, "-c", script, *words], text=True, timeout=60)
-    assert "--api-key=*** --admin_api_key *** --target-args --admin ***" in shown
+    assert "--api-key=*** --admin_api_key *** --target-args --admin *** --api ***" in shown

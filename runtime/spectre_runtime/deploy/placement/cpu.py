@@ -22,21 +22,23 @@ PROCESS_BYTES = 2 * GIB  # a server's processes, before any model
 
 
 def place_on_cpu(node: Node, demand: Demand) -> list[Placement]:
-    target_cpus = chosen_cpus(node, demand.target_cpus, "--target-cpus")
-    draft_cpus = chosen_cpus(node, demand.draft_cpus, "--draft-cpus")
+    settings = demand.settings
+    named = settings.target_cpus if demand.target else None
+    target_cpus = chosen_cpus(node, named, "--target-cpus")
+    draft_cpus = chosen_cpus(node, settings.draft_cpus, "--draft-cpus")
     # Fixing one side's cores leaves the rest to the other side.
-    if demand.target_cpus and not demand.draft_cpus:
+    if named and not settings.draft_cpus:
         draft_cpus = _others(node, target_cpus)
-    if demand.draft_cpus and not demand.target_cpus:
+    if settings.draft_cpus and not named:
         target_cpus = _others(node, draft_cpus)
     overlap = bool(demand.target and demand.drafters and set(target_cpus) & set(draft_cpus))
     shared = overlap or len(demand.drafters) > 1
     placements = [
-        _place(model, draft_cpus, DRAFTER_KV_BYTES, shared, int8_copy=demand.int8_drafts)
+        _place(model, draft_cpus, DRAFTER_KV_BYTES, shared, int8_copy=settings.int8_drafts)
         for model in demand.drafters
     ]
     if demand.target:
-        (tp,) = usable_tp_sizes(demand.target, [demand.tp or 1])
+        (tp,) = usable_tp_sizes(demand.target, [settings.tp or 1])
         if tp > len(target_cpus):
             raise UsageError(
                 f"--tp {tp} needs a core for each rank, and the target has {len(target_cpus)}. "

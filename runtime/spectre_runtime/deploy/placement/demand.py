@@ -12,18 +12,15 @@ from spectre_runtime.errors import SpectreError, UsageError
 
 @dataclass(frozen=True)
 class Demand:
-    """The models to place, and what the user fixed. A drafter that runs alone has no target."""
+    """The models to place. A drafter that runs alone has no target, nor settings for one."""
 
     target: Footprint | None
-    drafters: tuple[Footprint, ...] = ()
-    tp: int | None = None
-    target_gpus: tuple[int, ...] | None = None
-    draft_gpus: tuple[int, ...] | None = None
-    target_cpus: tuple[int, ...] | None = None
-    draft_cpus: tuple[int, ...] | None = None
-    mem_fraction: float | None = None  # for the first model
-    int8_drafts: bool = False
-    replicas: int = 1  # of the target
+    drafters: tuple[Footprint, ...]
+    settings: ServerSettings
+
+    @property
+    def replicas(self) -> int:
+        return (self.target and self.settings.dp) or 1
 
 
 @dataclass(frozen=True, kw_only=True)

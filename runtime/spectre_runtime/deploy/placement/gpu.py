@@ -138,9 +138,9 @@ def _is_shared(server: GpuServer, layout: Layout) -> bool:
 
 def _placement(node: Node, demand: Demand, server: GpuServer, layout: Layout) -> Placement:
     if demand.target and server is layout[0]:
-        cpus = chosen_cpus(node, demand.target_cpus, "--target-cpus")
+        cpus = chosen_cpus(node, demand.settings.target_cpus, "--target-cpus")
     else:
-        cpus = chosen_cpus(node, demand.draft_cpus, "--draft-cpus")
+        cpus = chosen_cpus(node, demand.settings.draft_cpus, "--draft-cpus")
     shared = _is_shared(server, layout)
     guests = guests_of(server, layout)
     room = kv_tokens(server, layout)

@@ -15,13 +15,13 @@ USUAL_TP_SIZES = (1, 2, 4, 8, 16)
 def layouts(node: Node, demand: Demand) -> Iterator[Layout]:
     """By rising TP size: drafters on the spare GPUs, then beside the target."""
     by_room = sorted(node.gpus, key=lambda gpu: -(gpu.free // GIB))
-    fixed = _named(node, demand.draft_gpus, "--draft-gpus")
+    fixed = _named(node, demand.settings.draft_gpus, "--draft-gpus")
     if len(fixed) > len(demand.drafters):
         raise UsageError(
             "spectre does not support tensor parallelism for a drafter. "
             "Give --draft-gpus at most one GPU for each local drafter."
         )
-    fraction, replicas = demand.mem_fraction, demand.replicas
+    fraction, replicas = demand.settings.mem_fraction_static, demand.replicas
     for held in _target_gpus(node, demand, sorted(by_room, key=fixed.__contains__)):
         target = demand.target and with_expert_parallelism(demand.target, len(held) // replicas)
         spare = [gpu for gpu in by_room if gpu not in held]
@@ -39,11 +39,12 @@ def _target_gpus(node: Node, demand: Demand, by_preference: list[Gpu]) -> list[t
     """For each TP size to try, the GPUs of all replicas, the first replica's first."""
     if not demand.target:
         return [()]
-    named, replicas = _named(node, demand.target_gpus, "--target-gpus"), demand.replicas
-    tp = len(named) // replicas or demand.tp
-    if named and len(named) != replicas * (demand.tp or tp or 1):
+    named = _named(node, demand.settings.target_gpus, "--target-gpus")
+    asked, replicas = demand.settings.tp, demand.replicas
+    tp = asked or len(named) // replicas
+    if named and len(named) != replicas * tp:
         raise UsageError(
-            f"--target-gpus names {len(named)}, but --tp is {demand.tp or 'unset'} and --dp is "
+            f"--target-gpus names {len(named)}, but --tp is {asked or 'unset'} and --dp is "
             f"{replicas}. Name one GPU for each rank of each replica."
         )
     whole = [gpu for gpu in named or by_preference if not gpu.is_mig]  # MIG instances cannot join

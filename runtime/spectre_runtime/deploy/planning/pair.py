@@ -3,8 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import MISSING, fields, replace
-from functools import partial
+from dataclasses import MISSING, fields
 from importlib import metadata
 
 import msgspec
@@ -18,11 +17,12 @@ from spectre_runtime.deploy.placement.footprint import footprint
 from spectre_runtime.deploy.placement.gpu import place_on_gpus
 from spectre_runtime.deploy.placement.max_gamma import PlacedPair, choose_max_gamma
 from spectre_runtime.deploy.placement.node import Node
-from spectre_runtime.deploy.settings import DrafterSettings, ServerSettings, UpSettings
+from spectre_runtime.deploy.settings import DrafterSettings, UpSettings
 from spectre_runtime.errors import UsageError
 from spectre_runtime.widths import graph_widths
 from spectre_runtime.worker_spec import DEFAULT_MAX_GAMMA
 
+_PLACE = {"cuda": place_on_gpus, "cpu": place_on_cpu}
 # A setup key holds this for an unset --max-gamma, which was 8 when the first costs were saved.
 # Costs are kept by the tokens in a pass, so they hold for any widest round.
 _UNSET_MAX_GAMMA_IN_KEY = 8
@@ -64,25 +64,18 @@ def place_pair(node: Node, settings: UpSettings, models: Sequence[Model]) -> lis
 
 def place_with_max_gamma(node: Node, settings: UpSettings, models: Sequence[Model]) -> PlacedPair:
     device = choose_device(node, settings)
-    sized = partial(footprint, device=device, overlap=settings.overlap)
-    target, *drafters = models
-    gamma = settings.tuning().gamma
+    target, gamma = models[0], settings.tuning().gamma
+    drafters = tuple(
+        footprint(model, device, settings.draft_args, overlap=settings.overlap)
+        for model in models[1:]
+    )
 
     def place(max_gamma: int) -> list[Placement]:
-        demand = Demand(
-            target=sized(
-                target,
-                arguments=settings.target_args,
-                context_length=settings.context_length,
-                verify_widths=graph_widths(max_gamma, gamma),
-            ),
-            drafters=tuple(sized(model, arguments=settings.draft_args) for model in drafters),
-            tp=settings.tp,
-            replicas=settings.dp or 1,
-            target_gpus=settings.target_gpus,
-            target_cpus=settings.target_cpus,
+        widths = graph_widths(max_gamma, gamma)
+        sized = footprint(
+            target, device, settings.target_args, settings.context_length, widths, settings.overlap
         )
-        return _place(node, settings, demand)
+        return _PLACE[device](node, Demand(sized, drafters, settings))
 
     is_recurrent = bool(target.architecture.state)
     if settings.max_gamma is None and (is_recurrent or device == "cuda"):
@@ -94,27 +87,7 @@ def place_with_max_gamma(node: Node, settings: UpSettings, models: Sequence[Mode
 def place_drafter(node: Node, settings: DrafterSettings, model: Model) -> Placement:
     device, arguments = choose_device(node, settings), settings.draft_args
     sized = footprint(model, device, arguments, settings.context_length, overlap=settings.overlap)
-    return _place(node, settings, Demand(None, (sized,)))[0]
-
-
-def _place(node: Node, settings: ServerSettings, demand: Demand) -> list[Placement]:
-    demand = replace(
-        demand,
-        draft_gpus=settings.draft_gpus,
-        draft_cpus=settings.draft_cpus,
-        mem_fraction=settings.mem_fraction_static,
-        int8_drafts=settings.int8_drafts,
-    )
-    place = place_on_gpus if choose_device(node, settings) == "cuda" else place_on_cpu
-    places = place(node, demand)
-    # SGLang has NVFP4 KV for compute capabilities 10 and 12, and on 10 not for a plugin.
-    is_nvfp4 = demand.target and demand.target.flags.text("--kv-cache-dtype") == "nvfp4"
-    if is_nvfp4 and {gpu.capability // 10 for gpu in places[0].gpus} != {12}:
-        raise UsageError(
-            "SGLang refuses an NVFP4 KV cache under spectre's speculation, except on GPUs of "
-            "compute capability 12. Use --kv-cache-dtype fp8_e4m3."
-        )
-    return places
+    return _PLACE[device](node, Demand(None, (sized,), settings))[0]
 
 
 def setup_key(

@@ -103,7 +103,7 @@ def options() -> dict[str, Option]:
     for line in text.splitlines():
         names, _, values = line.partition(": ")
         kind, _, nargs = values.partition(" ")
-        option = Option(names.split()[0], kind, nargs or None if kind else 0)
+        option = Option(names.split()[0], kind, (nargs or None) if kind else 0)
         found |= dict.fromkeys(names.split(), option)
     return found
 
