@@ -190,8 +190,7 @@ def _check_cpu_kernels(model: Model, quantise_as: str | None) -> None:
 
 def _check_context(model: Model, tokens: int) -> None:
     shape = model.architecture
-    allowed = shape.stretches_context or os.environ.get("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
-    if tokens > shape.context and not allowed:
+    if tokens > shape.context and not os.environ.get("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"):
         raise UsageError(
             f"--context-length {tokens} is beyond the {shape.context} tokens of {model.name}. "
             "Lower it, or pass on RoPE scaling with SGLang's --json-model-override-args."

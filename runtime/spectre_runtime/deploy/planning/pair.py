@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import MISSING, fields
 from importlib import metadata
 
 import msgspec
@@ -26,6 +25,12 @@ _PLACE = {"cuda": place_on_gpus, "cpu": place_on_cpu}
 # A setup key holds this for an unset --max-gamma, which was 8 when the first costs were saved.
 # Costs are kept by the tokens in a pass, so they hold for any widest round.
 _UNSET_MAX_GAMMA_IN_KEY = 8
+# Listed, so that saved costs keep their keys as `Architecture` changes. A lost field is False.
+_SHAPE_IN_KEY = (
+    *("layers", "heads", "kv_heads", "kv_values", "context", "stretches_context"),
+    *("embedding_parameters", "linear_parameters", "stored_float32", "quantised_bits"),
+    "unsupported",
+)
 # SGLang's classes for these take any pass of several tokens for a prefill, or place an image's
 # tokens as they generate them.
 _CANNOT_VERIFY = ("LlavaLlama", "LlavaQwen", "LlavaMistral", "LlavaVid", "YiVL", "GlmImage")
@@ -43,11 +48,6 @@ def read_pair(settings: UpSettings) -> tuple[list[Model], str]:
 def open_supported(name: str, as_target: bool = False) -> Model:
     model = open_model(name)
     shape = model.architecture
-    if as_target and shape.refused_family:
-        raise UsageError(
-            f"{model.name} is {shape.refused_family}, for which SGLang allows only its own "
-            "speculative algorithms. Serve it with plain SGLang."
-        )
     if shape.unsupported:
         raise unsupported_model(model.name, shape.unsupported)
     if as_target and (names := [name for name in shape.classes if name.startswith(_CANNOT_VERIFY)]):
@@ -114,6 +114,4 @@ def setup_key(
 
 
 def _shape(model: Model) -> dict[str, object]:
-    """Only the fields without a default, so that a new one keeps saved measurements' keys."""
-    required = (field.name for field in fields(model.architecture) if field.default is MISSING)
-    return {name: getattr(model.architecture, name) for name in required}
+    return {name: getattr(model.architecture, name, False) for name in _SHAPE_IN_KEY}
