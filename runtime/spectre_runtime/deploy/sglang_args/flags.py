@@ -16,7 +16,11 @@ from spectre_runtime.setting_types import whole_number
 
 FLAG = re.compile(r"--[^\s=]+(=.*)?|-[A-Za-z]+", re.DOTALL)  # unlike -1, which is a value
 
-_TYPES: dict[str, Callable[[str], Any]] = {"int": int, "float": float, "size": whole_number}
+_TYPES: dict[str, Callable[[str], Any]] = {
+    "size": whole_number,
+    "int": lambda text: whole_number(str(int(text))),  # as bounded, but with no suffix
+    "float": float,
+}
 _UNKNOWN = "--unknown"  # stands in for a mistyped flag, and takes its values
 
 
