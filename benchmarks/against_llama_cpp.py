@@ -34,25 +34,27 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import httpx
 
 from spectre_cli.deployment.connect import connect
-from spectre_cli.options import bench as bench_options
+from spectre_cli.options.bench import BenchOptions
 from spectre_cli.options.measure import split_list, stop_like_ctrl_c, writable_output
-from spectre_cli.reports.delivery import deliver_bench, open_dataset
+from spectre_cli.options.workload import read_plan
+from spectre_cli.reports.delivery import deliver_bench
 from spectre_cli.reports.drawing import figure, print_table
 from spectre_cli.reports.printing import say, stderr
 from spectre_runtime.errors import SpectreError, UsageError
-from spectre_runtime.measure.bench.plan import Baseline, BenchPlan, BenchResult
+from spectre_runtime.measure.bench.plan import BenchResult
 from spectre_runtime.measure.endpoint import Endpoint, find_endpoint
 from spectre_runtime.measure.load import Load, warm_up
-from spectre_runtime.measure.stream import Generation
 
 START_S = 300
 STOP_S = 10
+BENCH_OPTIONS = ("modes", "concurrency", "num_prompts", "max_tokens", "repeats", "turns", "dataset")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -181,22 +183,12 @@ def print_ratios(result: BenchResult) -> None:
 
 def main() -> None:
     arguments = parse_arguments()
-    loads = bench_options.loads(arguments.concurrency, None, arguments.num_prompts, arguments.turns)
-    settings = list(dict.fromkeys(split_list("--llama", arguments.llama)))
+    plan = read_plan(BenchOptions(**{name: getattr(arguments, name) for name in BENCH_OPTIONS}))
+    settings = split_list("--llama", arguments.llama)
     for setting in settings:  # refuse a wrong one before any run
-        draft_flags(setting, arguments.draft, loads[0])
-    plan = BenchPlan(
-        dataset=open_dataset(arguments.dataset),
-        variants=bench_options.variants(arguments.modes),
-        loads=loads,
-        generation=Generation(max_tokens=arguments.max_tokens),
-        repeats=arguments.repeats,
-        turns=arguments.turns,
-        baselines=[
-            Baseline(f"llama.cpp {setting}", partial(llama_server, arguments, setting))
-            for setting in settings
-        ],
-    )
+        draft_flags(setting, arguments.draft, plan.loads[0])
+    servers = {f"llama.cpp {each}": partial(llama_server, arguments, each) for each in settings}
+    plan = replace(plan, baselines=servers)
     output = writable_output(arguments.output, arguments.dataset)
     client = connect(arguments.url, arguments.api_key)
     stop_like_ctrl_c()

@@ -42,9 +42,9 @@ from spectre_runtime.deploy.supervision.readiness import is_ready
 from spectre_runtime.deploy.supervision.worker import Worker
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.measure.bench.answers import compare_answers
-from spectre_runtime.measure.dataset import Dataset, Selection, read_dataset
+from spectre_runtime.measure.dataset import Dataset, read_dataset
 from spectre_runtime.measure.endpoint import Endpoint, find_endpoint
-from spectre_runtime.measure.load import MAX_IN_FLIGHT, MAX_REQUESTS, Load, Traffic
+from spectre_runtime.measure.load import MAX_IN_FLIGHT, Load, Traffic
 from spectre_runtime.measure.service import summarize
 from spectre_runtime.measure.stream import Generation
 from spectre_runtime.tuning import GAMMA_LIMIT
@@ -385,7 +385,7 @@ def main() -> int:
     arguments = parse_arguments()
     concurrencies = sorted({*number_list("--concurrency", arguments.concurrency, 1, MAX_IN_FLIGHT)})
     drafts = number_list("--standalone-drafts", arguments.standalone_drafts, 1, GAMMA_LIMIT)
-    dataset = read_dataset(arguments.dataset, Selection(limit=MAX_REQUESTS))
+    dataset = read_dataset(arguments.dataset)
     workload = Workload(dataset, concurrencies, arguments.waves, arguments.max_tokens)
 
     # What would stop spectre is reported now, before the baselines have taken their time.

@@ -22,8 +22,7 @@ QUOTED_TOKENS = 48
 
 
 def texts_of(dataset: str) -> list[str]:
-    prompts = read_dataset(Path(dataset)).prompts
-    return [each if isinstance(each, str) else each[-1]["content"] for each in prompts]
+    return [prompt[-1]["content"] for prompt in read_dataset(Path(dataset)).prompts]
 
 
 def quote_from_the_middle(client: Client) -> None:

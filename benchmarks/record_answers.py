@@ -4,16 +4,18 @@ Run from the checkout: python -m benchmarks.record_answers. It rewrites simulati
 """
 
 import json
-from importlib.resources import files
+from pathlib import Path
 
 from benchmarks.simulation.replay import RECORDING
+from spectre_runtime.measure.dataset import Selection, read_dataset
+from spectre_runtime.measure.datasets.rows import Prompt
 from tests.servers.harness import Deployment, at_once, deployment
 
 WORKLOADS = {"edits": (6, 256), "mixed": (12, 128)}  # prompts, and tokens of each answer at most
 
 
-def record(pair: Deployment, line: str, most: int) -> dict[str, list]:
-    choice = pair.chat(json.loads(line)["messages"], most).choices[0]
+def record(pair: Deployment, messages: Prompt, most: int) -> dict[str, list]:
+    choice = pair.chat(messages, most).choices[0]
     prompt, answer = choice.prompt_token_ids, choice.response_token_ids
     scoring = {"return_logprob": True, "logprob_start_len": len(prompt) - 1, "top_logprobs_num": 1}
     body = {"input_ids": prompt + answer, "sampling_params": {"max_new_tokens": 1}} | scoring
@@ -26,8 +28,8 @@ def main() -> None:
     recording = {}
     with deployment() as pair:
         for name, (count, most) in WORKLOADS.items():
-            lines = (files("spectre_runtime.measure") / f"{name}.jsonl").read_text().splitlines()
-            recording[name] = at_once(lambda line, n=most: record(pair, line, n), lines[:count])
+            prompts = read_dataset(Path(name), Selection(limit=count)).prompts
+            recording[name] = at_once(lambda prompt, n=most: record(pair, prompt, n), prompts)
     RECORDING.write_text(json.dumps(recording, separators=(",", ":")) + "\n")
 
 

@@ -1,9 +1,8 @@
 """`spectre profile`: what rounds cost, and which plan is best for each load."""
 
 from contextlib import AbstractContextManager, closing
-from typing import Annotated, Any
-
-import typer
+from functools import partial
+from typing import Annotated
 
 from spectre_cli.deployment.connect import (
     ApiKeyOption,
@@ -18,6 +17,7 @@ from spectre_cli.options.measure import (
     OutputOption,
     PromptColumnOption,
     number_list,
+    option,
     stop_like_ctrl_c,
     writable_output,
 )
@@ -28,13 +28,8 @@ from spectre_runtime.tuning import GAMMA_LIMIT, MIN_GAMMA
 
 MAX_CONTEXT = 2**20
 
-
-def _sweep(metavar: str, help: str, **settings: Any) -> Any:
-    return typer.Option(metavar=metavar, help=help, rich_help_panel="Sweep", **settings)
-
-
-def _start(metavar: str, help: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel="Start a deployment")
+_sweep = partial(option, "Sweep")
+_start = partial(option, "Start a deployment")
 
 
 def profile(
@@ -71,21 +66,24 @@ def profile(
     With no deployment running, or with models named, it starts its own.
     The result is saved for the next `spectre up` of the same setup.
     """
-    from spectre_cli.reports.delivery import deliver_profile, open_dataset
-    from spectre_runtime.measure.dataset import Selection
-    from spectre_runtime.measure.load import MAX_IN_FLIGHT, MAX_REQUESTS
-    from spectre_runtime.measure.profile.run import Sweep
+    from spectre_cli.reports.delivery import Delivery
+    from spectre_cli.reports.profile import print_profile
+    from spectre_cli.reports.workload import remark_on_dataset
+    from spectre_runtime.measure.dataset import Selection, read_dataset
+    from spectre_runtime.measure.load import MAX_IN_FLIGHT
+    from spectre_runtime.measure.profile.run import Profiler, Sweep
 
     sweep = Sweep(
-        batches=None if batch is None else number_list("--batch", batch, 1, MAX_IN_FLIGHT),
-        gammas=None if gamma is None else number_list("--gamma", gamma, MIN_GAMMA, GAMMA_LIMIT),
-        contexts=None if context is None else number_list("--context", context, 0, MAX_CONTEXT),
+        batches=number_list("--batch", batch, 1, MAX_IN_FLIGHT),
+        gammas=number_list("--gamma", gamma, MIN_GAMMA, GAMMA_LIMIT),
+        contexts=number_list("--context", context, 0, MAX_CONTEXT),
         rounds=rounds,
         output_tokens=max_tokens,
         force=force,
     )
-    output = writable_output(output, dataset)
-    prompts = open_dataset(dataset, Selection(limit=MAX_REQUESTS, prompt_column=prompt_column))
+    delivery = Delivery(writable_output(output, dataset), as_json)
+    prompts = read_dataset(dataset, Selection(prompt_column=prompt_column))
+    remark_on_dataset(prompts)
     stop_like_ctrl_c()
     with _deployment(url, api_key, target, draft, up_profile) as client:
         if not client.status().drafters:
@@ -93,7 +91,7 @@ def profile(
                 "A profile measures a drafter, and this deployment has none. "
                 "To see what lookup gains, run `spectre bench --modes off,auto`."
             )
-        deliver_profile(client, prompts, sweep, output, as_json)
+        delivery.run(Profiler(client, prompts, sweep, delivery), print_profile)
 
 
 def _deployment(

@@ -4,7 +4,7 @@ import math
 import os
 import signal
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -12,57 +12,58 @@ from spectre_runtime.errors import UsageError
 
 MAX_LIST_LENGTH = 64
 
-DatasetOption = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="FILE|NAME",
-        help="Prompts as JSON Lines, JSON, CSV, TSV, Parquet or plain lines, gzipped or not; "
-        "or the set `mixed` or `edits`. Default: built-in ones.",
-    ),
-]
-PromptColumnOption = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="The dataset's column of prompts. Default: found by name."),
-]
-OutputOption = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="Write the JSON result here, again after each measurement."),
-]
-ForceOption = Annotated[
-    bool,
-    typer.Option("--force", help="Measure a server that other clients are using. It slows them."),
-]
-
 Number = TypeVar("Number", int, float)
 
 
-def split_list(option: str, text: str) -> list[str]:
+def option(panel: str | None, metavar: str, help: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(
+        *names, metavar=metavar, help=help, rich_help_panel=panel, callback=_finite, **settings
+    )
+
+
+def _finite(value: Any) -> Any:
+    """Typer's ranges let inf through."""
+    if isinstance(value, float) and not math.isfinite(value):
+        raise typer.BadParameter("give a finite number")
+    return value
+
+
+_DATASET = (
+    "Prompts as JSON Lines, JSON, CSV, TSV, Parquet or plain lines, gzipped or not; "
+    "or the set `mixed` or `edits`. Default: built-in ones."
+)
+DatasetOption = Annotated[Path | None, option(None, "FILE|NAME", _DATASET)]
+PromptColumnOption = Annotated[
+    str | None, option(None, "NAME", "The dataset's column of prompts. Default: found by name.")
+]
+OutputOption = Annotated[
+    Path | None, option(None, "FILE", "Write the JSON result here, again after each measurement.")
+]
+ForceOption = Annotated[
+    bool, option(None, "", "Measure a server that other clients use. It slows them.", "--force")
+]
+
+
+def split_list(flag: str, text: str) -> list[str]:
     items = [item.strip() for item in text.split(",") if item.strip()]
     if not 1 <= len(items) <= MAX_LIST_LENGTH:
-        raise UsageError(f"{option} takes 1 to {MAX_LIST_LENGTH} values, separated by commas.")
+        raise UsageError(f"{flag} takes 1 to {MAX_LIST_LENGTH} values, separated by commas.")
     return items
 
 
-def number_list(option: str, text: str, low: Number, high: Number) -> list[Number]:
-    """Whole numbers if `low` is one."""
+def number_list(flag: str, text: str | None, low: Number, high: Number) -> list[Number]:
+    """Whole numbers if `low` is one. Empty if the flag was not given."""
     numbers = []
-    for item in split_list(option, text):
+    for item in [] if text is None else split_list(flag, text):
         try:
             number = type(low)(item)
         except ValueError:
             number = None
         if number is None or not low <= number <= high:
             kind = "whole numbers" if isinstance(low, int) else "numbers"
-            raise UsageError(f"{option} cannot be {item!r}. Use {kind} from {low:g} to {high:g}.")
+            raise UsageError(f"{flag} cannot be {item!r}. Use {kind} from {low:g} to {high:g}.")
         numbers.append(number)
     return numbers
-
-
-def finite(value: float | None) -> float | None:
-    """A Typer callback: its ranges let nan and inf through."""
-    if value is not None and not math.isfinite(value):
-        raise typer.BadParameter("give a finite number")
-    return value
 
 
 def writable_output(

@@ -9,7 +9,7 @@ from spectre_runtime.measure.rounds import RoundFigures
 from spectre_runtime.measure.service import Percentiles, Service
 from spectre_runtime.telemetry.snapshot import SourceTotals
 
-LISTED_DIFFERENCES = 5  # for each cell; the JSON has them all
+MAX_DIFFERENCES = 5  # listed for each cell; the JSON has them all
 
 
 def print_bench(result: BenchResult) -> None:
@@ -23,16 +23,14 @@ def print_bench(result: BenchResult) -> None:
     )
     if result.native_capacity_qps:
         say(f"The drafter's own capacity: {result.native_capacity_qps:.3g} requests a second.")
+    drafted = [(c, c.speculation) for c in cells if c.speculation and c.speculation.drafted]
+    sources = list({name: None for _, figures in drafted for name in figures.sources})
     tables = {
         "Throughput, end to end": [(c, _throughput(c)) for c in cells],
         "Latency in ms, as p50/p90/p99": [(c, _latency(c.service)) for c in cells],
-        "Streaming in ms, as p50/p90/p99": [
-            (c, _streaming(c.service)) for c in cells if result.trace
-        ],
+        "Streaming in ms, as p50/p90/p99": [(c, _streaming(c)) for c in cells if result.trace],
         "Rounds, times in ms": [(c, _rounds(c.speculation)) for c in cells if c.speculation],
-        "Drafts by source": [
-            (c, _sources(c.speculation)) for c in cells if c.speculation and c.speculation.drafted
-        ],
+        "Drafts by source": [(c, _sources(figures, sources)) for c, figures in drafted if sources],
         "The drafter's own service": [(c, _native(c.native)) for c in cells if c.native],
         "Revenue in an hour": [(c, _revenue(c.revenue)) for c in cells if c.revenue],
     }
@@ -64,11 +62,8 @@ def _answers(answers: Answers | None) -> str:
     if answers is None:
         return UNKNOWN
     excused = sum(difference.excused for difference in answers.differences)
-    counts = {
-        "equal": answers.equal,
-        "excused": excused,
-        "differ": len(answers.differences) - excused,
-    }
+    differ = len(answers.differences) - excused
+    counts = {"equal": answers.equal, "excused": excused, "differ": differ}
     return ", ".join(f"{count} {name}" for name, count in counts.items() if count) or UNKNOWN
 
 
@@ -80,10 +75,10 @@ def _latency(service: Service) -> dict[str, str]:
     }
 
 
-def _streaming(service: Service) -> dict[str, str]:
+def _streaming(cell: Cell) -> dict[str, str]:
     return {
-        "inter-token": _percentiles(service.itl_ms),
-        "between chunks": _percentiles(service.chunk_gap_ms),
+        "inter-token": _percentiles(cell.service.itl_ms),
+        "between chunks": _percentiles(cell.service.chunk_gap_ms),
     }
 
 
@@ -122,11 +117,10 @@ def _rounds(figures: RoundFigures) -> dict[str, str]:
     }
 
 
-def _sources(figures: RoundFigures) -> dict[str, str]:
-    sources = figures.sources or {"model": SourceTotals(figures.drafted, figures.accepted)}
+def _sources(figures: RoundFigures, names: list[str]) -> dict[str, str]:
     row: dict[str, str] = {}
-    for name in ("model", "lookup"):
-        source = sources.get(name, SourceTotals())
+    for name in names:
+        source = figures.sources.get(name, SourceTotals())
         share = source.accepted / figures.tokens if source.drafted and figures.tokens else None
         accepted = f"{source.accepted} of {source.drafted}" if source.drafted else UNKNOWN
         row |= {f"{name}: accepted": accepted, f"{name}: of output": figure(share, ".0%")}
@@ -160,9 +154,7 @@ def _print_remarks(result: BenchResult) -> None:
             if service and service.failed:
                 failure = f"{service.failed} {whose}requests failed. First: {service.first_error}"
                 remarks.append((f"{where}: {failure}", "red"))
-        # Another engine rounds differently, so only its count of differences means anything.
-        differences = cell.answers.differences if cell.answers and cell.settings else []
-        for difference in sorted(differences, key=lambda d: d.excused)[:LISTED_DIFFERENCES]:
+        for difference in sorted(cell.own_differences, key=lambda d: d.excused)[:MAX_DIFFERENCES]:
             style = "dim" if difference.excused else "red"
             remarks.append((f"{where}: {_describe(difference)}", style))
     if not result.complete:

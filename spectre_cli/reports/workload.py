@@ -1,7 +1,10 @@
 """What a benchmark will send: the dry run's report, and remarks before a real run."""
 
+import json
 import re
 from collections.abc import Sequence
+
+import msgspec
 
 from spectre_cli.reports.drawing import print_table
 from spectre_cli.reports.printing import plain_text, say, stderr
@@ -17,8 +20,7 @@ SHOWN_CHARS = 200
 
 
 def remark_on_dataset(dataset: Dataset) -> None:
-    if (source := dataset.source) is None:
-        return
+    source = dataset.source
     if source.format == PLAIN_LINES and re.search(r"\.[ct]sv(\.gz)?$", dataset.name.lower()):
         say(f"{dataset.name}: found no header, so each line is one prompt.", to=stderr)
     if source.skipped:
@@ -32,9 +34,7 @@ def remark_on_dataset(dataset: Dataset) -> None:
 def remark_on_trace(trace: Trace, loads: Sequence[Load]) -> None:
     remarks = []
     if trace.skipped:
-        remarks.append(
-            f"skipped {trace.skipped} failed requests, which have no input or no output."
-        )
+        remarks.append(f"skipped {trace.skipped} failed requests, with no input or no output.")
     if trace.goes_on and len(trace.requests) == MAX_REQUESTS:
         remarks.append(f"only the first {MAX_REQUESTS:,} requests are replayed.")
     seconds = trace.requests[-1].arrival_s / min(load.trace_speed or 1 for load in loads)
@@ -46,22 +46,23 @@ def remark_on_trace(trace: Trace, loads: Sequence[Load]) -> None:
         say(f"{trace.name}: {remark}", to=stderr)
 
 
-def print_preview(preview: Preview) -> None:
+def print_preview(preview: Preview, as_json: bool) -> None:
+    if as_json:
+        # Unlike msgspec, json can write the lone surrogates that some datasets hold.
+        print(json.dumps(msgspec.to_builtins(preview), indent=2, default=str))
+        return
     if preview.trace:
         _print_trace(preview, preview.trace)
-    elif source := preview.source:
+    else:
+        source = preview.source
         columns = f", from {', '.join(source.columns)}" if source.columns else ""
         say(f"{preview.dataset}: {source.prompts:,} prompts in {source.format}{columns}", "bold")
     if preview.categories:
         counts = ", ".join(f"{name} {count}" for name, count in preview.categories.items())
         say(plain_text(f"Categories sent: {counts}"))
     rows = [
-        {
-            "load": each.load.label,
-            "prompts": str(each.load.requests),
-            "requests": str(each.requests),
-        }
-        for each in preview.loads
+        {"load": run.load.label, "prompts": str(run.load.requests), "requests": str(run.requests)}
+        for run in preview.loads
     ]
     print_table(f"Each of {', '.join(preview.modes)} would run", rows, 1)
     if preview.examples:
@@ -72,10 +73,8 @@ def print_preview(preview: Preview) -> None:
 
 
 def _print_trace(preview: Preview, trace: TracePreview) -> None:
-    span = _duration(trace.seconds)
-    say(
-        f"{trace.name}: a trace in {trace.format}, {preview.prompts:,} requests over {span}", "bold"
-    )
+    extent = f"{preview.prompts:,} requests over {_duration(trace.seconds)}"
+    say(f"{trace.name}: a trace in {trace.format}, {extent}", "bold")
     say(f"Input tokens: {_lengths(trace.input_tokens)}")
     say(f"Output tokens: {_lengths(trace.output_tokens)}")
     if trace.shared_prefix:

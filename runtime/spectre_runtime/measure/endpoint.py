@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
-import msgspec
 
 from spectre_runtime.client import (
     KEY_REFUSED,
@@ -18,15 +17,6 @@ from spectre_runtime.errors import SpectreError, UsageError
 
 CALL_TIMEOUT_S = 30.0
 FLUSH_WAIT_S = 10.0
-
-
-class _Model(msgspec.Struct):
-    id: str
-    owned_by: str | None = None
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model]
 
 
 @dataclass(frozen=True)
@@ -60,6 +50,13 @@ class Endpoint:
             raise change_refused(self.url)
         return response.is_success
 
+    def context_limit(self) -> int:
+        return int(self.call("/v1/models")["data"][0]["max_model_len"])
+
+    def tokenize(self, **request: object) -> list[Any]:
+        """The ids of `messages` or of a `prompt`; for a list of prompts, a list for each."""
+        return list(self.call("/tokenize", request)["tokens"])
+
     def call(self, route: str, body: object = None, timeout_s: float = CALL_TIMEOUT_S) -> Any:
         method = "GET" if body is None else "POST"
         response = _send(method, self.url, route, self.api_key, body, timeout_s)
@@ -82,15 +79,15 @@ def find_endpoint(
     # A baseline is someone else's server, which must not learn this deployment's admin key.
     admin_key = None if key_option == "--baseline-api-key" else default_admin_key()
     try:
-        first = msgspec.json.decode(response.content, type=_Models).data[0]
-    except (msgspec.DecodeError, IndexError):
+        first = response.json()["data"][0]
+        return Endpoint(url, model or first["id"], first.get("owned_by"), api_key, admin_key)
+    except (ValueError, LookupError, TypeError, AttributeError):
         if model:
             return Endpoint(url, model, None, api_key, admin_key)
         raise UsageError(
             f"{url} lists no model at /v1/models (HTTP {response.status_code}). "
             "Give the URL of an OpenAI-compatible server."
         ) from None
-    return Endpoint(url, model or first.id, first.owned_by, api_key, admin_key)
 
 
 def _send(

@@ -56,10 +56,10 @@ class Traffic:
     generation: Generation
     load: Load
     seed: int = 0
-    on_reply: Callable[[Reply], None] = lambda reply: None
+    plans: Sequence[RequestPlan] = (RequestPlan(),)  # taken in order like the prompts
+    on_reply: Callable[[], None] = lambda: None
     replies: list[Reply] = field(default_factory=list)  # to first turns, in the order sent
     seconds: float = 0.0
-    plans: Sequence[RequestPlan] = (RequestPlan(),)  # taken in order like the prompts
 
     def run(self, beside: Sequence["Traffic"] = ()) -> "Traffic":
         """Send it all. Traffic `beside` it starts with it and is cut off when it ends."""
@@ -73,7 +73,7 @@ class Traffic:
         async def request(prompt: Prompt, plan: RequestPlan, reply: Reply) -> None:
             await self._converse(session, prompt, plan, reply)
             slots.release()
-            self.on_reply(reply)
+            self.on_reply()
 
         try:
             async with open_session() as session, asyncio.TaskGroup() as requests:
@@ -117,12 +117,13 @@ class Traffic:
             yield offset
             offset += generator.expovariate(self.load.rate) if self.load.rate else 0.0
 
-    def require_an_answer(self) -> None:
+    def require_an_answer(self) -> "Traffic":
         if not any(reply.completed for reply in self.replies):
             raise SpectreError(
                 f"Every request to {self.endpoint.url} failed. The first: {self.replies[0].error}. "
                 "Check that the server runs and that prompts and answers fit its context."
             )
+        return self
 
 
 async def run_beside(work: Callable[[], Awaitable[None]], beside: Sequence[Traffic]) -> None:
@@ -137,7 +138,5 @@ async def run_beside(work: Callable[[], Awaitable[None]], beside: Sequence[Traff
 
 def warm_up(endpoint: Endpoint) -> None:
     """Four tokens: enough to page the weights in, and to fail early on a server that cannot."""
-    load = Load(requests=1)
-    Traffic(
-        endpoint, [user_prompt("Hello")], Generation(max_tokens=4), load
-    ).run().require_an_answer()
+    traffic = Traffic(endpoint, [user_prompt("Hello")], Generation(max_tokens=4), Load(requests=1))
+    traffic.run().require_an_answer()

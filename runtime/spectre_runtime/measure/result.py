@@ -1,10 +1,9 @@
-"""What every result says about the deployment and the prompts behind it."""
+"""What every measurement reports, at its end and on the way."""
 
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import msgspec
 
-from spectre_runtime.measure.dataset import Dataset
 from spectre_runtime.telemetry.snapshot import Device, Snapshot
 
 RESULT_SCHEMA = 1
@@ -22,13 +21,25 @@ class Result(msgspec.Struct, kw_only=True):
     notes: list[str] = []  # anything that makes a figure less trustworthy
 
     @classmethod
-    def about(cls, snapshot: Snapshot, dataset: Dataset, **fields: Any) -> Self:
+    def about(cls, snapshot: Snapshot, **fields: Any) -> Self:
         return cls(
             time=snapshot.time,
             target=snapshot.target.model,
             drafters=[drafter.model for drafter in snapshot.drafters],
             setup_key=snapshot.setup_key,
             devices=snapshot.devices,
-            dataset=dataset.name,
             **fields,
         )
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+class Progress(Protocol):
+    def begin(self, label: str, steps: int) -> None: ...
+
+    def advance(self) -> None: ...
+
+    def finish(self, outcome: str) -> None:
+        """The stage is over, and the result so far includes it."""

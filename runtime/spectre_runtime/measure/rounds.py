@@ -29,7 +29,7 @@ class RoundFigures(msgspec.Struct, frozen=True, kw_only=True):
     branch_hit_rate: float | None
     prefill_ms_per_token: float | None
     draft_prefill_ms: float | None  # for one request
-    sources: dict[str, SourceTotals] = {}  # empty in an older result, which had no lookup
+    sources: dict[str, SourceTotals] = {}  # by name, as in the snapshot's totals
     lookup_rounds: int = 0  # serial rounds that asked no drafter
 
 
@@ -53,18 +53,16 @@ def round_figures(stretches: Sequence[Stretch]) -> RoundFigures:
         drafted=int(drafted),
         accepted=int(accepted),
         missed_replies=int(gain("missed_replies")),
-        mean_batch=_mean(request_rounds, all_rounds),
-        tokens_per_round=_mean(request_rounds + accepted, request_rounds),
-        t_draft_ms=_mean(1000 * gain("seconds.draft"), gain("draft_steps")),
-        t_target_ms=_mean(1000 * gain("seconds.verify"), all_rounds),
-        wait_ms=_mean(1000 * gain("seconds.wait"), all_rounds),
-        accept_length=_mean(with_drafts + accepted, with_drafts),
-        rollback_ratio=_mean(gain("rollbacks"), request_rounds) if drafted else None,
-        branch_hit_rate=_mean(gain("branch_hits"), gain("rollbacks")),
-        prefill_ms_per_token=_mean(1000 * gain("seconds.prefill"), gain("prefill_tokens")),
-        draft_prefill_ms=_mean(1000 * gain("seconds.draft_prefill"), gain("requests"))
-        if gain("seconds.draft_prefill")
-        else None,
+        mean_batch=ratio(request_rounds, all_rounds),
+        tokens_per_round=ratio(request_rounds + accepted, request_rounds),
+        t_draft_ms=ratio(1000 * gain("seconds.draft"), gain("draft_steps")),
+        t_target_ms=ratio(1000 * gain("seconds.verify"), all_rounds),
+        wait_ms=ratio(1000 * gain("seconds.wait"), all_rounds),
+        accept_length=ratio(with_drafts + accepted, with_drafts),
+        rollback_ratio=ratio(gain("rollbacks"), request_rounds) if drafted else None,
+        branch_hit_rate=ratio(gain("branch_hits"), gain("rollbacks")),
+        prefill_ms_per_token=ratio(1000 * gain("seconds.prefill"), gain("prefill_tokens")),
+        draft_prefill_ms=ratio(1000 * gain("seconds.draft_prefill"), gain("requests")) or None,
         sources=_source_gains(stretches),
         lookup_rounds=int(gain("lookup_rounds")),
     )
@@ -73,13 +71,13 @@ def round_figures(stretches: Sequence[Stretch]) -> RoundFigures:
 def _source_gains(stretches: Sequence[Stretch]) -> dict[str, SourceTotals]:
     gains: dict[str, SourceTotals] = {}
     for before, after in stretches:
-        for name, later in after.by_source.items():
-            earlier = before.by_source.get(name, SourceTotals())
+        for name, later in after.sources.items():
+            earlier = before.sources.get(name, SourceTotals())  # it may have joined since
             total = gains.setdefault(name, SourceTotals())
             total.drafted += later.drafted - earlier.drafted
             total.accepted += later.accepted - earlier.accepted
     return gains
 
 
-def _mean(total: float, count: float) -> float | None:
+def ratio(total: float, count: float) -> float | None:
     return total / count if count > 0 else None

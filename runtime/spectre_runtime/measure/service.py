@@ -1,7 +1,5 @@
 """What clients saw: throughput and latency."""
 
-import math
-import statistics
 from collections.abc import Sequence
 
 import msgspec
@@ -36,11 +34,10 @@ class Service(msgspec.Struct, frozen=True, kw_only=True):
     chunk_gap_ms: Percentiles | None = None  # the pauses that a reader of the stream sees
 
 
-def percentiles(values: Sequence[float]) -> Percentiles | None:
-    if len(values) < 2:
-        return Percentiles(*[values[0]] * 4) if values else None
-    cuts = statistics.quantiles(values, n=100, method="inclusive")
-    return Percentiles(math.fsum(values) / len(values), cuts[49], cuts[89], cuts[98])
+def percentiles(values: Sequence[float] | np.ndarray) -> Percentiles | None:
+    if len(values) == 0:
+        return None
+    return Percentiles(float(np.mean(values)), *np.percentile(values, (50, 90, 99)).tolist())
 
 
 def summarize(replies: Sequence[Reply], seconds: float) -> Service:
@@ -85,8 +82,4 @@ def _token_gaps(reply: Reply) -> np.ndarray:
 
 
 def _pooled_ms(seconds: list[np.ndarray]) -> Percentiles | None:
-    """With numpy, because a trace has millions of gaps."""
-    values = 1000 * np.concatenate([np.empty(0), *seconds])
-    if not values.size:
-        return None
-    return Percentiles(float(values.mean()), *np.percentile(values, (50, 90, 99)).tolist())
+    return percentiles(1000 * np.concatenate(seconds)) if seconds else None

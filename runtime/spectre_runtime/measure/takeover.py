@@ -8,27 +8,36 @@ from contextlib import contextmanager, suppress
 
 from spectre_runtime.client import Client, Lease
 from spectre_runtime.errors import SpectreError, UsageError
+from spectre_runtime.telemetry.snapshot import Snapshot
 
 WATCH_S = 1.0
 LEASE_S = 10.0
 _RENEW_EVERY_S = 2.0
 
 
-def in_use_error(url: str) -> UsageError:
+def in_use(url: str) -> UsageError:
     return UsageError(
         f"Other clients are using {url}. A measurement would change its mode and flush its cache "
         "under them. Wait until it is idle, or pass --force."
     )
 
 
-def require_idle(client: Client) -> None:
+def is_idle(client: Client) -> bool:
     before = client.status()
     time.sleep(WATCH_S)
     after = client.status()
     # A health check may show in one of the two, and is not counted in the tokens.
     is_loaded = all(each.target.running or each.target.queued for each in (before, after))
-    if is_loaded or after.totals.tokens > before.totals.tokens:
-        raise in_use_error(client.url)
+    return not is_loaded and after.totals.tokens <= before.totals.tokens
+
+
+def check_gamma(gamma: int, snapshot: Snapshot) -> None:
+    if gamma not in (widths := snapshot.speculation.widths):
+        offered = ", ".join(str(width) for width in widths if width > 1)
+        raise UsageError(
+            f"This deployment cannot verify γ = {gamma}. "
+            f"Use one of {offered}, or start it with another --max-gamma."
+        )
 
 
 @contextmanager

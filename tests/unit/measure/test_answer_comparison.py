@@ -10,9 +10,12 @@ class ScoredTarget:
     def __init__(self, dtype, logprobs):
         self.dtype, self.logprobs, self.scored = dtype, logprobs, []
 
+    def tokenize(self, messages):
+        return [100, 101]
+
     def call(self, route, body=None, timeout_s=None):
         if route != "/generate":
-            return {"dtype": self.dtype, "tokens": [100, 101]}
+            return {"dtype": self.dtype}
         if self.logprobs is None:
             raise SpectreError("no logprobs here")
         self.scored.append(body["input_ids"])

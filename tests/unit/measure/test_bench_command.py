@@ -8,13 +8,13 @@ from typer.testing import CliRunner
 
 from spectre_cli.commands.bench import bench
 from spectre_cli.commands.profile import profile
-from spectre_cli.options import bench as bench_options
+from spectre_cli.options.bench import BenchOptions
+from spectre_cli.options.workload import read_plan
 from spectre_cli.reports.drawing import print_table
 from spectre_runtime.errors import UsageError
-from spectre_runtime.measure.bench.variants import parse_variant
 from spectre_runtime.measure.load import Load
-from spectre_runtime.telemetry.snapshot import Speculation
-from spectre_runtime.tuning import Tuning
+from spectre_runtime.measure.takeover import check_gamma
+from spectre_runtime.telemetry.snapshot import Snapshot, Speculation, Target
 
 app = typer.Typer()
 app.command()(bench)
@@ -101,16 +101,26 @@ def test_only_a_parquet_file_imports_its_reader():
 
 
 def test_a_variant_changes_only_what_it_names():
-    speculation = Speculation(mode="auto", gamma=1, max_gamma=8, widths=[1, 2, 3, 8])
-    base = Tuning(branches=False)
-    tuning = parse_variant("Ordinary:3:compression=ON").tuning(base, speculation)
-    assert tuning == Tuning(mode="ordinary", gamma=3, compression="on", branches=False)
+    assert read_plan(BenchOptions(modes="Ordinary:3:compression=ON")).variants == {
+        "ordinary:3:compression=on": {"mode": "ordinary", "gamma": "3", "compression": "on"}
+    }
+
+
+def test_a_gamma_that_the_deployment_lacks_is_refused():
+    speculation = Speculation(mode="auto", gamma=1, widths=[1, 2, 3, 8])
+    snapshot = Snapshot(state="ready", time=0, target=Target(model="m"), speculation=speculation)
+    check_gamma(3, snapshot)
     with pytest.raises(UsageError, match="one of 2, 3, 8"):
-        parse_variant("serial:5").tuning(base, speculation)
+        check_gamma(5, snapshot)
+
+
+def test_a_number_must_be_finite():
+    assert "finite" in CliRunner().invoke(app, "bench --dry-run --temperature inf").output
 
 
 def test_each_load_may_have_its_own_number_of_prompts():
-    assert bench_options.loads("1,4", "0.5", "3,8,5") == [
+    options = BenchOptions(concurrency="1,4", request_rate="0.5", num_prompts="3,8,5")
+    assert read_plan(options).loads == [
         Load(requests=3, concurrency=1),
         Load(requests=8, concurrency=4),
         Load(requests=5, rate=0.5),

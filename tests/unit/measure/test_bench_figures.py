@@ -1,16 +1,18 @@
 from array import array
 
+import msgspec
 import pytest
 
-from spectre_runtime.measure.bench.cells import CellKey, Prices, Run, Turn, build_cells
-from spectre_runtime.measure.bench.plan import BenchPlan
-from spectre_runtime.measure.bench.schedule import schedule
-from spectre_runtime.measure.bench.variants import parse_variant
+from spectre_cli.options.bench import BenchOptions
+from spectre_cli.options.workload import read_plan
+from spectre_cli.reports.bench import print_bench
+from spectre_runtime.measure.bench.cells import CellKey, Part, Prices, Run, build_cells
+from spectre_runtime.measure.bench.plan import BenchResult
 from spectre_runtime.measure.load import Load, Traffic
 from spectre_runtime.measure.rounds import round_figures
 from spectre_runtime.measure.service import percentiles, summarize
 from spectre_runtime.measure.stream import Reply
-from spectre_runtime.telemetry.snapshot import Seconds, Totals
+from spectre_runtime.telemetry.snapshot import Seconds, SourceTotals, Totals
 
 LOAD = Load(requests=1, concurrency=1)
 
@@ -20,10 +22,12 @@ def traffic(tokens):
     return Traffic(None, [], None, LOAD, replies=[reply], seconds=10)
 
 
-def run(variant, tokens, native_tokens=0):
+def run(variant, tokens, native_tokens=0, repeat=0):
     native = [traffic(native_tokens)] if native_tokens else []
     key = CellKey(variant, LOAD, 1.0 if native else 0.0)
-    return Run(key, traffic(tokens), native, stretch=(Totals(), Totals()))
+    return Run(
+        key, Part(repeat, range(1), seed=0), traffic(tokens), native, stretch=(Totals(), Totals())
+    )
 
 
 def test_percentiles_interpolate():
@@ -65,17 +69,15 @@ def test_each_category_is_compared_with_itself_in_off():
 
 
 def test_repeats_give_a_median_a_spread_and_a_ratio():
-    runs = [run("off", 100), run("auto", 190), run("auto", 200), run("auto", 260)]
+    runs = [run("off", 100), *(run("auto", t, repeat=n) for n, t in enumerate((190, 200, 260)))]
     off, auto = build_cells(runs, "off", None)
     assert (auto.tokens_per_s, auto.over_off, off.spread) == (20, 2, None)
     assert auto.spread == pytest.approx(0.35)
 
 
 def test_modes_alternate_within_a_repeat_and_each_sends_every_prompt_once():
-    load = Load(requests=5, concurrency=2)
-    modes = [parse_variant("off"), parse_variant("auto")]
-    runs = schedule(BenchPlan(dataset=None, variants=modes, loads=[load], turns=2), [0.0])
-    assert [(key.variant, list(turn.requests)) for _, key, turn in runs] == [
+    plan = read_plan(BenchOptions(concurrency="2", num_prompts="5", turns=2))
+    assert [(key.variant, list(part.requests)) for key, part in plan.schedule([0.0])] == [
         ("off", [0, 1]),
         ("auto", [0, 1]),
         ("auto", [2, 3, 4]),
@@ -84,9 +86,7 @@ def test_modes_alternate_within_a_repeat_and_each_sends_every_prompt_once():
 
 
 def test_the_turns_of_a_repeat_count_as_one_run():
-    runs = [run("auto", tokens) for tokens in (100, 300, 50, 150)]
-    for number, each in enumerate(runs):
-        each.turn = Turn(number // 2, range(number % 2, number % 2 + 1), seed=0)
+    runs = [run("auto", tokens, repeat=n // 2) for n, tokens in enumerate((100, 300, 50, 150))]
     assert build_cells(runs, None, None)[0].repeats == [20, 10]
 
 
@@ -115,6 +115,34 @@ def test_round_figures_are_means_over_the_stretch_alone():
     assert (figures.t_target_ms, figures.t_draft_ms, figures.mean_batch) == (200, 25, 2)
     assert (figures.accept_length, figures.tokens_per_round) == (3, 2.5)
     assert (figures.rollback_ratio, figures.branch_hit_rate) == (0.4, 0.25)
+
+
+def test_a_source_that_first_drafts_during_a_run_is_in_the_json_and_the_table(capsys):
+    def totals(**sources):
+        return Totals(tokens=100, drafted=50, sources=sources)
+
+    runs = [run("serial", 100), run("auto", 100)]
+    runs[0].stretch = Totals(), totals(model=SourceTotals(50, 20))
+    before = Totals(sources={"model": SourceTotals(5, 5)})
+    runs[1].stretch = before, totals(model=SourceTotals(15, 9), head=SourceTotals(40, 31))
+    about = {
+        "time": 0,
+        "target": "m",
+        "drafters": [],
+        "setup_key": None,
+        "devices": [],
+        "dataset": "",
+    }
+    cells = build_cells(runs, None, None)
+    result = BenchResult(**about, max_tokens=1, temperature=0, ignore_eos=True, seed=0, cells=cells)
+    assert msgspec.to_builtins(result)["cells"][1]["speculation"]["sources"] == {
+        "model": {"drafted": 10, "accepted": 4},
+        "head": {"drafted": 40, "accepted": 31},
+    }
+    print_bench(result)
+    header, serial, auto = capsys.readouterr().out.split("Drafts by source\n")[1].splitlines()[:3]
+    assert header.split()[-5:] == ["head:", "accepted", "head:", "of", "output"]
+    assert (serial.split()[-2:], auto.split()[-4:]) == (["-", "-"], ["31", "of", "40", "31%"])
 
 
 def test_a_mean_over_nothing_is_unknown():

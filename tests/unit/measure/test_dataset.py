@@ -23,6 +23,7 @@ def jsonl(rows):
 FILES = {
     "chat.jsonl": jsonl({"messages": prompt} for prompt in ANSWERED),
     "batch.jsonl": jsonl({"custom_id": "x", "body": {"messages": prompt}} for prompt in PROMPTS),
+    "responses.jsonl": jsonl({"url": "/v1/responses", "body": {"input": text}} for text in TEXTS),
     "completions.JSONL": jsonl({"Prompt": text} for text in TEXTS),
     "sharegpt.json": json.dumps(SHAREGPT, indent=2),
     "sharegpt-without-suffix": jsonl(SHAREGPT).replace("human", "Human"),
@@ -47,6 +48,30 @@ def test_every_format_gives_the_same_prompts_however_it_was_saved(read, name, en
     assert read(name, FILES[name].replace("\n", newline).encode(encoding)).prompts == PROMPTS
 
 
+def test_a_batch_for_the_responses_api_is_sent_as_chat(read):
+    image = "data:image/png;base64,AAAA"
+    parts = [{"type": "input_text", "text": "Where?"}, {"type": "input_image", "image_url": image}]
+    call = {"name": "locate", "arguments": "{}"}
+    items = [
+        {"type": "message", "role": "user", "content": parts},
+        {"type": "reasoning", "summary": []},
+        {"type": "function_call", "call_id": "c", **call},
+        {"type": "function_call_output", "call_id": "c", "output": "Lima"},
+    ]
+    body = {"model": "m", "instructions": "Be brief.", "input": items}
+    row = {"custom_id": "1", "method": "POST", "url": "/v1/responses", "body": body}
+    chat_parts = [
+        {"type": "text", "text": "Where?"},
+        {"type": "image_url", "image_url": {"url": image}},
+    ]
+    assert read("batch.jsonl", jsonl([row])).prompts[0] == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": chat_parts},
+        {"role": "assistant", "tool_calls": [{"id": "c", "type": "function", "function": call}]},
+        {"role": "tool", "tool_call_id": "c", "content": "Lima"},
+    ]
+
+
 def test_lines_that_open_with_a_bracket_are_still_lines(read):
     assert read("p.txt", "[INST] Hello\n").prompts == [user_prompt("[INST] Hello")]
 
@@ -61,6 +86,7 @@ def test_lines_that_open_with_a_bracket_are_still_lines(read):
         ('{"messages": []}', "no user message"),
         ('{"messages": [{"role": "user", "content": 3}]}', "not text"),
         ('{"messages": [{"role": "robot", "content": "hi"}]}', "not a role"),
+        ('{"body": {"input": [{"type": "item_reference"}]}}', "cannot be sent in a chat request"),
         ("7", "not a JSON object"),
         pytest.param("[" * 100_000, "not valid JSON", id="deep"),
     ],
@@ -75,9 +101,10 @@ def test_a_bad_row_in_an_array_is_named_by_its_line(read):
         read("p.json", '[\n  {\n    "prompt": "a"\n  },\n  {"conversations": 1}\n]')
 
 
-def test_conversations_without_a_human_are_skipped_and_listed(read):
+def test_conversations_without_a_human_are_skipped_and_counted(read):
     result = read("p.jsonl", jsonl([SHAREGPT[0], {"conversations": []}, SHAREGPT[1]]))
-    assert (result.prompts, result.skipped_lines) == (PROMPTS, [2])
+    assert result.prompts == PROMPTS
+    assert (result.source.skipped, result.source.first_skipped) == (1, "line 2")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -12,7 +13,6 @@ from spectre_runtime.telemetry.saved_costs import store
 from spectre_runtime.telemetry.saved_costs.measurements import Costs
 from spectre_runtime.telemetry.snapshot import Snapshot, Speculation, Target
 from spectre_runtime.telemetry.sweep import SweepPoint
-from spectre_runtime.tuning import Tuning
 
 COSTS = Costs(verify_ms={1: 25.0, 4: 30.0, 8: 36.0}, draft_ms={1: 5.0}, agreement=0.8)
 
@@ -22,11 +22,12 @@ def sweep(tmp_path, monkeypatch):
     """Takes T_T for each time that a batch size is measured. The last figure repeats."""
     monkeypatch.setenv("SPECTRE_HOME", str(tmp_path))
     target = SimpleNamespace(
-        call=lambda *_: {"data": [{"max_model_len": 4096}], "tokens": [0] * 40},
+        context_limit=lambda: 4096,
+        tokenize=lambda messages: [0] * 40,
         flush_cache=lambda: True,
     )
     monkeypatch.setattr(profile, "find_endpoint", lambda *_: target)
-    monkeypatch.setattr(profile, "require_idle", lambda _: None)
+    monkeypatch.setattr(profile, "is_idle", lambda _: True)
     monkeypatch.setattr(profile, "leased_settings", nullcontext)
     monkeypatch.setattr(profile, "Traffic", lambda target, prompts, *_: len(prompts))
 
@@ -42,7 +43,9 @@ def sweep(tmp_path, monkeypatch):
 
         monkeypatch.setattr(profile, "HeldBatch", held_batch)
         wanted = profile.Sweep(batches=list(timings), gammas=[2], contexts=[0])
-        return profile.Profiler(client(costs), builtin_dataset(), wanted).run(), times_measured
+        profiler = profile.Profiler(client(costs), builtin_dataset(), wanted, progress=Mock())
+        profiler.run()
+        return profiler.result, times_measured
 
     return run
 
@@ -53,7 +56,7 @@ def client(costs):
         state="ready", time=0, setup_key="key", target=Target(model="m"), speculation=speculation
     )
     return SimpleNamespace(
-        url="", api_key=None, status=lambda: status, costs=lambda: costs, tuning=Tuning, set=dict
+        url="", api_key=None, status=lambda: status, costs=lambda: costs, set=dict
     )
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from spectre_runtime.errors import UsageError
 from spectre_runtime.measure.dataset import Selection, read_dataset
-from spectre_runtime.measure.datasets import text_rows
+from spectre_runtime.measure.datasets import data_file
 from spectre_runtime.measure.datasets.rows import Conversation, user_prompt
 
 CODE = '\n\ndef halve(n):\n    """Half of n; say "0" for 1."""\n'
@@ -106,7 +106,7 @@ def test_each_shape_gives_its_prompts_in_each_container(read, shape, container):
     rows, expected = SHAPES[shape]
     data = CONTAINERS[container](rows)
     for dataset in (read(f"d.{container}", data), read(f"d.{container}.GZ", gzip.compress(data))):
-        assert [dataset.conversation(n) for n in range(len(dataset.prompts))] == expected
+        assert [each._replace(column=None) for each in dataset.conversations] == expected
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_lines_with_commas_are_still_lines(read, name, lines):
 
 def test_a_list_of_prompts_is_turns_and_a_cell_that_looks_like_one_is_text(read):
     rows = [{"prompt_id": 1, "prompt": ["Halve 8.", "Again."]}]  # as MT-Bench is on the hub
-    assert read("d.parquet", parquet(rows)).follow_ups == [("Again.",)]
+    assert read("d.parquet", parquet(rows)).conversations[0].follow_ups == ("Again.",)
     assert texts(read("d.csv", table(rows, ","))) == ['["Halve 8.", "Again."]']
 
 
@@ -174,14 +174,15 @@ def test_an_ambiguous_or_damaged_file_is_refused_with_the_cause(read, name, cont
 def test_flags_name_the_columns(read):
     content = "title,story,Topic\nRain,It fell,Weather\nSnow,It lay,WEATHER\n"
     dataset = read("d.csv", content, prompt_column="Story", category_column="topic")
-    assert (texts(dataset), dataset.categories) == (["It fell", "It lay"], ["Weather"] * 2)
+    assert texts(dataset) == ["It fell", "It lay"]
+    assert [each.category for each in dataset.conversations] == ["Weather"] * 2
     with pytest.raises(UsageError, match=r'no column "tale". Its columns: "title", "story"'):
         read("d.csv", content, prompt_column="tale")
 
 
-def test_a_released_row_keeps_its_prompt_beside_columns_that_are_now_known(read):
+def test_a_prompt_column_is_sent_as_it_is_whatever_stands_beside_it(read):
     row = {"prompt": "a", "turns": ["b"], "context": "c", "system": "d", "input_length": 3}
-    assert read("d.jsonl", json.dumps(row)).conversation(0) == Conversation(user_prompt("a"))
+    assert read("d.jsonl", json.dumps(row)).conversations[0][:2] == (user_prompt("a"), ())
 
 
 def test_a_sample_is_the_first_rows_or_a_seeded_draw_from_all(read):
@@ -195,9 +196,9 @@ def test_a_sample_is_the_first_rows_or_a_seeded_draw_from_all(read):
     assert texts(read("p.txt", content, limit=5, shuffle_seed=2)) != drawn[:5]
 
 
-@pytest.mark.parametrize("chunk_bytes", range(4, 20))
-def test_a_row_may_be_split_between_chunks_anywhere(read, monkeypatch, chunk_bytes):
-    monkeypatch.setattr(text_rows, "CHUNK_BYTES", chunk_bytes)
+@pytest.mark.parametrize("chunk_chars", range(4, 20))
+def test_a_row_may_be_split_between_chunks_anywhere(read, monkeypatch, chunk_chars):
+    monkeypatch.setattr(data_file, "CHUNK_CHARS", chunk_chars)
     row = '{"n": -1.5e+10, "x": [null, -Infinity], "prompt": "é\\ud83d\\ude00 \\"a long line\\""}'
     assert texts(read("d.json", f"[{row},\r\n{row}\r\n]")) == ['é😀 "a long line"'] * 2
     with pytest.raises(UsageError, match="line 3: the row is not valid JSON"):
@@ -206,8 +207,8 @@ def test_a_row_may_be_split_between_chunks_anywhere(read, monkeypatch, chunk_byt
 
 @pytest.mark.parametrize("name", ["d.txt", "d.jsonl"])
 def test_an_endless_row_is_refused(read, monkeypatch, name):
-    monkeypatch.setattr(text_rows, "CHUNK_BYTES", 16)
-    monkeypatch.setattr(text_rows, "MAX_ROW_CHARS", 50)
+    monkeypatch.setattr(data_file, "CHUNK_CHARS", 16)
+    monkeypatch.setattr(data_file, "MAX_ROW_CHARS", 50)
     with pytest.raises(UsageError, match="line 2: the row is over 50 characters"):
         read(name, '"a"\n"' + "b" * 200)
 
@@ -223,7 +224,8 @@ def test_a_pipe_can_be_read():
 def test_a_named_set_gives_way_to_a_file_of_that_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     mixed = read_dataset(Path("mixed"))
-    assert (len(mixed.prompts), set(mixed.categories)) == (24, {"math", "code", "chat"})
+    assert len(mixed.prompts) == 24
+    assert {each.category for each in mixed.conversations} == {"math", "code", "chat"}
     assert len(read_dataset(Path("edits")).prompts) == 6
     Path("mixed").write_text("Mine")
     assert texts(read_dataset(Path("mixed"))) == ["Mine"]

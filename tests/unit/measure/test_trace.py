@@ -1,6 +1,7 @@
 """Traces with the published columns and made-up figures, and the prompts written for them."""
 
 import json
+import tracemalloc
 from datetime import datetime
 from itertools import takewhile
 
@@ -8,11 +9,11 @@ import pyarrow.parquet
 import pytest
 
 from spectre_runtime.errors import UsageError
+from spectre_runtime.measure.bench.replay import CONTEXT_MARGIN, TraceText, fitted
 from spectre_runtime.measure.dataset import builtin_dataset
-from spectre_runtime.measure.datasets import trace
+from spectre_runtime.measure.datasets import data_file, trace
 from spectre_runtime.measure.datasets.rows import user_prompt
 from spectre_runtime.measure.datasets.trace import TraceRequest, TraceWindow, read_trace
-from spectre_runtime.measure.datasets.trace_prompts import CONTEXT_MARGIN, TraceText, fitted
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 BURSTGPT = "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
@@ -52,7 +53,7 @@ def test_parquet_s_own_times_are_read(tmp_path):
     times = [datetime(2024, 1, 1, 0, 0, second) for second in (1, 3)]
     columns = {"TIMESTAMP": times, "ContextTokens": [700, 40], "GeneratedTokens": [9, 3]}
     pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "t")
-    assert figures(read_trace(tmp_path / "t")) == [(0, 700, 9), (2, 40, 3)]
+    assert figures(read_trace(tmp_path / "t", TraceWindow())) == [(0, 700, 9), (2, 40, 3)]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,27 @@ def test_a_long_trace_is_read_to_its_end_only_if_it_is_out_of_order(read, monkey
 def test_the_size_of_a_block_follows_from_the_lengths(read, length, blocks, size):
     row = {"timestamp": 0, "input_length": length, "output_length": 1}
     result = read(json.dumps(row | {"hash_ids": list(range(blocks))}), "t.jsonl")
-    assert (result.block_tokens, len(result.requests[0].blocks)) == (size, blocks)
+    assert (result.block_tokens(), len(result.requests[0].blocks)) == (size, blocks)
+
+
+def test_memory_is_in_proportion_to_a_file_of_many_hash_ids(tmp_path, monkeypatch):
+    monkeypatch.setattr(data_file, "CHUNK_CHARS", 2**14)
+    lengths = {"timestamp": 0, "input_length": 500 * 512, "output_length": 1}
+    # Two requests at a time share their first 100 blocks. All other blocks are distinct.
+    ids = [
+        [10**6 + 500 * (n // 2 * 2 if k < 100 else n) + k for k in range(500)] for n in range(200)
+    ]
+    (path := tmp_path / "t").write_text(
+        "\n".join(json.dumps(lengths | {"hash_ids": i}) for i in ids)
+    )
+    tracemalloc.start()
+    try:
+        shared = read_trace(path, TraceWindow()).shared_prefix()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert shared == pytest.approx(0.1)
+    assert peak < 2 * path.stat().st_size
 
 
 def count(text):
@@ -143,4 +164,4 @@ def test_prompts_share_as_many_blocks_as_the_trace_says():
     [((100, 800), (100, 800)), ((5000, 100), (900, 100)), ((5000, 5000), (500, 500))],
 )
 def test_a_request_is_cut_to_the_context(asked, sent):
-    assert fitted(TraceRequest(0, *asked), 1000 + CONTEXT_MARGIN, 10_000)[1:3] == sent
+    assert fitted(TraceRequest(0, *asked), 1000 + CONTEXT_MARGIN)[1:3] == sent

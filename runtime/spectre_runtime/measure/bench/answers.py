@@ -11,10 +11,9 @@ from spectre_runtime.measure.datasets.rows import Prompt
 from spectre_runtime.measure.endpoint import Endpoint
 from spectre_runtime.measure.stream import Reply, every_turn
 
-FLOAT32_TOLERANCE = 0.001
 # Two units in the last place of a logit between 16 and 32, where the best ones usually lie.
 # Logprobs show the gap between logits but not their size.
-TOLERANCES = {"float32": FLOAT32_TOLERANCE, "float16": 2**-5, "bfloat16": 2**-2}
+TOLERANCES = {"float32": 0.001, "float16": 2**-5, "bfloat16": 2**-2}
 _DTYPE_ALIASES = {"float": "float32", "half": "float16", "auto": "bfloat16"}
 CHECK_TIMEOUT_S = 600.0
 
@@ -46,7 +45,7 @@ class TieJudge:
         if self._given_tolerance is not None:
             return self._given_tolerance
         dtype = self._target.call("/server_info").get("dtype")
-        return TOLERANCES.get(_DTYPE_ALIASES.get(dtype, dtype), FLOAT32_TOLERANCE)
+        return TOLERANCES.get(_DTYPE_ALIASES.get(dtype, dtype), TOLERANCES["float32"])
 
     def gap(self, prompt: Prompt, shared: list[int], rivals: tuple[int, int]) -> float | None:
         question = (str(prompt), tuple(shared), frozenset(rivals))
@@ -58,9 +57,8 @@ class TieJudge:
         return self._gaps[question]
 
     def _ask(self, prompt: Prompt, shared: list[int], rivals: tuple[int, int]) -> float | None:
-        prompt_ids = self._target.call("/tokenize", {"messages": prompt})["tokens"]
         request = {
-            "input_ids": prompt_ids + shared,
+            "input_ids": self._target.tokenize(messages=prompt) + shared,
             "sampling_params": {"max_new_tokens": 1, "temperature": 0},
             "return_logprob": True,
             "token_ids_logprob": list(rivals),

@@ -1,18 +1,21 @@
 """A benchmark's runs, and the table cells that sum up their repeats."""
 
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from spectre_runtime.measure.bench.answers import Answers
-from spectre_runtime.measure.bench.categories import CategoryFigures, category_figures
+from spectre_runtime.measure.bench.answers import Answers, Difference
 from spectre_runtime.measure.load import Load, Traffic
-from spectre_runtime.measure.rounds import RoundFigures, Stretch, round_figures
-from spectre_runtime.measure.service import Service, summarize
+from spectre_runtime.measure.rounds import RoundFigures, Stretch, ratio, round_figures
+from spectre_runtime.measure.service import Percentiles, Service, summarize
+from spectre_runtime.measure.stream import Reply, every_turn
 from spectre_runtime.tuning import Tuning
+
+Key = TypeVar("Key")
+Item = TypeVar("Item")
 
 
 class CellKey(NamedTuple):
@@ -21,8 +24,8 @@ class CellKey(NamedTuple):
     native_qps: float
 
 
-class Turn(NamedTuple):
-    """A part of one repeat."""
+class Part(NamedTuple):
+    """Of one repeat, which `--turns` splits."""
 
     repeat: int
     requests: range  # of the load's
@@ -32,16 +35,12 @@ class Turn(NamedTuple):
 @dataclass
 class Run:
     key: CellKey
+    part: Part
     traffic: Traffic
-    native: list[Traffic]
+    native: list[Traffic] = field(default_factory=list)
     settings: Tuning | None = None  # None, like `stretch`, for a baseline server
     stretch: Stretch | None = None
     answers: Answers | None = None
-    turn: Turn | None = None  # None for a whole repeat
-
-    @property
-    def first_request(self) -> int:
-        return self.turn.requests.start if self.turn else 0
 
 
 class Prices(msgspec.Struct, frozen=True):
@@ -61,6 +60,16 @@ class Revenue(msgspec.Struct, kw_only=True):
     over_off: float | None = None
 
 
+class CategoryFigures(msgspec.Struct, kw_only=True):
+    completed: int
+    output_tokens: int
+    # Categories share their batches, so this is one request's speed and not a throughput.
+    request_tokens_per_s: float
+    over_off: float | None = None
+    ttft_ms: Percentiles | None
+    tpot_ms: Percentiles | None
+
+
 class Cell(msgspec.Struct, kw_only=True):
     variant: str
     settings: Tuning | None
@@ -78,51 +87,50 @@ class Cell(msgspec.Struct, kw_only=True):
     revenue: Revenue | None = None
     categories: dict[str, CategoryFigures] = {}
 
+    @property
+    def own_differences(self) -> list[Difference]:
+        """A baseline's do not count, since another engine rounds differently."""
+        return self.answers.differences if self.answers and self.settings else []
+
 
 def build_cells(runs: Sequence[Run], off_label: str | None, prices: Prices | None) -> list[Cell]:
-    groups: dict[CellKey, list[Run]] = {}
-    for run in runs:
-        groups.setdefault(run.key, []).append(run)
-    cells = {key: _cell(group, prices) for key, group in groups.items()}
+    cells = {key: _cell(group, prices) for key, group in _groups(runs, lambda r: r.key).items()}
     for key, cell in cells.items():
-        unloaded_key = key._replace(native_qps=0.0)
-        if key.native_qps and (unloaded := cells.get(unloaded_key)):
-            cell.over_idle_drafter = _ratio(cell.tokens_per_s, unloaded.tokens_per_s)
+        if key.native_qps and (unloaded := cells.get(key._replace(native_qps=0.0))):
+            cell.over_idle_drafter = ratio(cell.tokens_per_s, unloaded.tokens_per_s)
         if off := cells.get(key._replace(variant=off_label or "")):
-            cell.over_off = _ratio(cell.tokens_per_s, off.tokens_per_s)
+            cell.over_off = ratio(cell.tokens_per_s, off.tokens_per_s)
             for name in cell.categories.keys() & off.categories.keys():
                 figures, plain = cell.categories[name], off.categories[name]
-                figures.over_off = _ratio(figures.request_tokens_per_s, plain.request_tokens_per_s)
+                figures.over_off = ratio(figures.request_tokens_per_s, plain.request_tokens_per_s)
             if cell.revenue and off.revenue:
-                cell.revenue.over_off = _ratio(cell.revenue.per_device, off.revenue.per_device)
+                cell.revenue.over_off = ratio(cell.revenue.per_device, off.revenue.per_device)
     return list(cells.values())
 
 
 def _cell(runs: Sequence[Run], prices: Prices | None) -> Cell:
-    first = runs[0]
-    repeats: dict[int, list[Run]] = {}
-    for number, run in enumerate(runs):
-        repeats.setdefault(run.turn.repeat if run.turn else number, []).append(run)
-    speeds = [_service(turns).tokens_per_s for turns in repeats.values()]
+    first, service = runs[0], _service(runs)
+    speeds = [_service(r).tokens_per_s for r in _groups(runs, lambda r: r.part.repeat).values()]
     median = statistics.median(speeds)
-    service = _service(runs)
     native_replies = [reply for run in runs for users in run.native for reply in users.replies]
     native = summarize(native_replies, service.seconds) if first.native else None
     stretches = [run.stretch for run in runs if run.stretch]
+    compared = [run.answers for run in runs if run.answers]
+    differences = [difference for answers in compared for difference in answers.differences]
+    completed = (reply for run in runs for reply in run.traffic.replies if reply.completed)
+    categories = _groups(completed, lambda reply: reply.category)
     return Cell(
-        variant=first.key.variant,
+        **first.key._asdict(),
         settings=first.settings,
-        load=first.key.load,
-        native_qps=first.key.native_qps,
         tokens_per_s=median,
         repeats=speeds,
-        spread=_ratio(max(speeds) - min(speeds), median) if len(speeds) > 1 else None,
+        spread=ratio(max(speeds) - min(speeds), median) if len(speeds) > 1 else None,
         service=service,
         speculation=round_figures(stretches) if stretches else None,
-        answers=_pooled([run.answers for run in runs if run.answers]),
+        answers=Answers(sum(each.equal for each in compared), differences) if compared else None,
         native=native,
         revenue=_revenue(median, native, prices) if prices and stretches else None,
-        categories=category_figures([reply for run in runs for reply in run.traffic.replies]),
+        categories={name: _category(categories[name]) for name in sorted(filter(None, categories))},
     )
 
 
@@ -131,9 +139,16 @@ def _service(runs: Sequence[Run]) -> Service:
     return summarize(replies, sum(run.traffic.seconds for run in runs))
 
 
-def _pooled(compared: Sequence[Answers]) -> Answers | None:
-    differences = [difference for answers in compared for difference in answers.differences]
-    return Answers(sum(answers.equal for answers in compared), differences) if compared else None
+def _category(replies: list[Reply]) -> CategoryFigures:
+    seconds = sum(r.ended - r.sent for r in every_turn(replies) if r.ended and r.completed)
+    service = summarize(replies, seconds)
+    return CategoryFigures(
+        completed=service.completed,
+        output_tokens=service.output_tokens,
+        request_tokens_per_s=service.tokens_per_s,
+        ttft_ms=service.ttft_ms,
+        tpot_ms=service.tpot_ms,
+    )
 
 
 def _revenue(tokens_per_s: float, native: Service | None, prices: Prices) -> Revenue:
@@ -143,5 +158,8 @@ def _revenue(tokens_per_s: float, native: Service | None, prices: Prices) -> Rev
     return Revenue(target=target, drafter=drafter, per_device=(target + drafter) / prices.devices)
 
 
-def _ratio(value: float, reference: float) -> float | None:
-    return value / reference if reference else None
+def _groups(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

@@ -1,11 +1,11 @@
 """What a benchmark would send, worked out with no server."""
 
 from collections import Counter
-from collections.abc import Sequence
 
 import msgspec
 
-from spectre_runtime.measure.dataset import Dataset, Source
+from spectre_runtime.measure.bench.plan import BenchPlan
+from spectre_runtime.measure.dataset import FileSummary
 from spectre_runtime.measure.datasets.rows import Prompt
 from spectre_runtime.measure.datasets.trace import Trace
 from spectre_runtime.measure.load import Load
@@ -33,73 +33,53 @@ class TracePreview(msgspec.Struct, frozen=True, kw_only=True):
     skipped: int
     input_tokens: Percentiles | None
     output_tokens: Percentiles | None
-    shared_prefix: float  # the share of input tokens that an earlier request has sent
+    shared_prefix: float
     first: list[tuple[float, int, int]]  # arrival in seconds, input tokens, output tokens
 
 
 class Preview(msgspec.Struct, frozen=True, kw_only=True):
     schema: int = RESULT_SCHEMA
     dataset: str
-    source: Source | None
+    source: FileSummary
     prompts: int
     modes: list[str]
     loads: list[LoadPreview]
     categories: dict[str, int]  # of the prompts in the largest run
     examples: list[Example]
-    trace: TracePreview | None = None
+    trace: TracePreview | None
 
 
-def preview_dataset(
-    dataset: Dataset, modes: list[str], loads: Sequence[Load], prompts: int
-) -> Preview:
-    sent = [dataset.conversation(n) for n in range(max(load.requests for load in loads))]
-    distinct = sent[: len(dataset.prompts)]
+def preview(plan: BenchPlan, count_is_given: bool) -> Preview:
+    """Unless the user gave their count, `prompts` counts the whole file's."""
+    dataset, trace = plan.dataset, plan.trace
+    kept = trace.requests if trace else dataset.conversations
+    sent = [] if trace else dataset.take(range(max(load.requests for load in plan.loads)))
+    later_turns = [len(conversation.follow_ups) for conversation in sent]
     return Preview(
         dataset=dataset.name,
         source=dataset.source,
-        prompts=prompts,
-        modes=modes,
+        prompts=len(kept) if trace or count_is_given else dataset.source.prompts,
+        modes=list(plan.variants),
         loads=[
-            LoadPreview(load, sum(1 + len(each.follow_ups) for each in sent[: load.requests]))
-            for load in loads
+            LoadPreview(load, load.requests + sum(later_turns[: load.requests]))
+            for load in plan.loads
         ],
-        categories=Counter(each.category for each in distinct if each.category),
-        examples=[Example(c.prompt, c.follow_ups, c.category) for c in distinct[:MAX_EXAMPLES]],
+        categories=Counter(each.category for each in kept if each.category),
+        examples=[Example(*each[:3]) for each in sent[: min(len(kept), MAX_EXAMPLES)]],
+        trace=_trace_preview(trace, plan.generation.max_tokens) if trace else None,
     )
 
 
-def preview_trace(
-    trace: Trace, dataset: Dataset, modes: list[str], loads: Sequence[Load], max_tokens: int
-) -> Preview:
-    requests = [r._replace(output_tokens=min(r.output_tokens, max_tokens)) for r in trace.requests]
-    return Preview(
-        dataset=dataset.name,
-        source=dataset.source,
-        prompts=len(requests),
-        modes=modes,
-        loads=[LoadPreview(load, load.requests) for load in loads],
-        categories=Counter(request.category for request in requests if request.category),
-        examples=[],
-        trace=TracePreview(
-            name=trace.name,
-            format=trace.format,
-            seconds=requests[-1].arrival_s,
-            skipped=trace.skipped,
-            input_tokens=percentiles([request.input_tokens for request in requests]),
-            output_tokens=percentiles([request.output_tokens for request in requests]),
-            shared_prefix=_shared_prefix(trace),
-            first=[(r.arrival_s, r.input_tokens, r.output_tokens) for r in requests[:MAX_EXAMPLES]],
-        ),
+def _trace_preview(trace: Trace, max_tokens: int) -> TracePreview:
+    rows = [(r.arrival_s, r.input_tokens, min(r.output_tokens, max_tokens)) for r in trace.requests]
+    times, inputs, outputs = zip(*rows, strict=True)
+    return TracePreview(
+        name=trace.name,
+        format=trace.format,
+        seconds=times[-1],
+        skipped=trace.skipped,
+        input_tokens=percentiles(inputs),
+        output_tokens=percentiles(outputs),
+        shared_prefix=trace.shared_prefix(),
+        first=rows[:MAX_EXAMPLES],
     )
-
-
-def _shared_prefix(trace: Trace) -> float:
-    seen: set[int] = set()
-    shared = 0
-    for request in trace.requests:
-        known = next(
-            (n for n, b in enumerate(request.blocks) if b not in seen), len(request.blocks)
-        )
-        shared += min(request.input_tokens, known * trace.block_tokens)
-        seen.update(request.blocks)
-    return shared / sum(request.input_tokens for request in trace.requests)

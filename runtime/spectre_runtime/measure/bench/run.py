@@ -1,25 +1,24 @@
 """Runs a workload under several live settings and servers, interleaved."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
 from spectre_runtime.client import Client
 from spectre_runtime.errors import UsageError
 from spectre_runtime.measure.bench.answers import TieJudge, compare_answers
-from spectre_runtime.measure.bench.cells import CellKey, Run, Turn, build_cells
-from spectre_runtime.measure.bench.plan import Baseline, BenchPlan, BenchResult
+from spectre_runtime.measure.bench.cells import CellKey, Part, Run, build_cells
+from spectre_runtime.measure.bench.plan import BenchPlan, BenchResult
 from spectre_runtime.measure.bench.replay import Replay
-from spectre_runtime.measure.bench.schedule import Contender, schedule
-from spectre_runtime.measure.datasets.rows import Prompt
 from spectre_runtime.measure.endpoint import Endpoint, find_endpoint
 from spectre_runtime.measure.load import RequestPlan, Traffic, warm_up
-from spectre_runtime.measure.progress import Progress
+from spectre_runtime.measure.result import Progress
 from spectre_runtime.measure.service import summarize
 from spectre_runtime.measure.stream import every_turn
-from spectre_runtime.measure.takeover import in_use_error, leased_settings, require_idle
+from spectre_runtime.measure.takeover import check_gamma, in_use, is_idle, leased_settings
 from spectre_runtime.telemetry.snapshot import Totals
+from spectre_runtime.tuning import GAMMA_LIMIT
 
 SETTLE_S = 3.0
 
@@ -27,19 +26,23 @@ SETTLE_S = 3.0
 class Bench:
     """`result` holds every finished run at any moment, so an interrupt loses only the last."""
 
-    def __init__(self, client: Client, plan: BenchPlan, progress: Progress | None = None) -> None:
-        self._client, self._plan, self._progress = client, plan, progress or Progress()
+    def __init__(self, client: Client, plan: BenchPlan, progress: Progress) -> None:
+        self._client, self._plan, self._progress = client, plan, progress
         snapshot, base = client.status(), client.tuning()
         if snapshot.state in ("starting", "stopping"):
             raise UsageError(f"The deployment is {snapshot.state}. Measure it when it is ready.")
-        self._tunings = {v.label: v.tuning(base, snapshot.speculation) for v in plan.variants}
+        self._tunings = {}
+        for label, changes in plan.variants.items():
+            self._tunings[label] = base.changed(changes, GAMMA_LIMIT)
+            if "gamma" in changes:
+                check_gamma(self._tunings[label].gamma, snapshot)
         self._off = next((k for k, tuning in self._tunings.items() if tuning.mode == "off"), None)
         self._target = find_endpoint(client.url, client.api_key)
         self._judge = TieJudge(self._target, plan.tie_tolerance)
         self._runs: list[Run] = []
         self.result = BenchResult.about(
             snapshot,
-            plan.dataset,
+            dataset=plan.dataset.name,
             max_tokens=plan.generation.max_tokens,
             temperature=plan.generation.temperature,
             ignore_eos=plan.generation.ignore_eos,
@@ -48,123 +51,107 @@ class Bench:
             prices=plan.prices,
             trace=plan.trace.name if plan.trace else None,
         )
-        self._replay = None
+        self._note, self._replay = self.result.note, None
         if plan.trace:
+            context = self._target.context_limit()
+            context = min(context, snapshot.target.kv_capacity or context)
             self._replay = Replay(
-                plan.trace,
-                plan.dataset.prompts,
-                self._target,
-                plan.generation.max_tokens,
-                snapshot.target.kv_capacity,
+                plan.trace, plan.dataset.prompts, self._target, context, plan.generation.max_tokens
             )
             if self._replay.shortened:
                 self._note(
                     f"{self._replay.shortened} of the trace's requests were shortened to fit "
-                    f"the target's {self._replay.context} tokens."
+                    f"the target's {context} tokens."
                 )
         if snapshot.state == "degraded":
             self._note("A drafter was out when the benchmark began.")
 
-    def run(self, on_result: Callable[[BenchResult], None] = lambda result: None) -> BenchResult:
-        if not self._plan.force:
-            require_idle(self._client)
+    def run(self) -> None:
+        if not (self._plan.force or is_idle(self._client)):
+            raise in_use(self._client.url)
         with leased_settings(self._client):
             warm_up(self._target)
-            runs = schedule(self._plan, self._native_rates())
-            for number, (contender, key, turn) in enumerate(runs, 1):
+            runs = list(self._plan.schedule(self._native_rates()))
+            for number, (key, part) in enumerate(runs, 1):
                 native = f", native {key.native_qps:.3g} req/s" if key.native_qps else ""
                 label = f"[{number}/{len(runs)}] {key.variant}, {key.load.label}{native}"
-                self._progress.begin(label, len(turn.requests))
-                run = self._measure(contender, key, turn)
-                self._runs.append(run)
+                self._progress.begin(label, len(part.requests))
+                measure = self._run_variant if key.variant in self._tunings else self._run_baseline
+                self._runs.append(run := measure(key, part))
                 try:
                     self._compare_answers()
                 finally:
                     self.result.cells = build_cells(self._runs, self._off, self._plan.prices)
-                    on_result(self.result)
                 service = summarize(run.traffic.replies, run.traffic.seconds)
                 self._progress.finish(f"{service.tokens_per_s:.2f} tokens/s")
         self.result.complete = True
-        on_result(self.result)
-        return self.result
 
     def _native_rates(self) -> list[float]:
-        native = self._plan.native
-        if native is None:
+        if (native := self._plan.native) is None:
             return [0.0]
         capacity = native.capacity_qps or 0.0
         if not capacity and any(rate.is_share for rate in native.rates):
             self._progress.begin("The drafter's own capacity", 1)
-            capacity = native.measure_capacity().requests_per_s
+            capacity = native.measure_capacity()
             self._progress.finish(f"{capacity:.3g} req/s")
         self.result.native_capacity_qps = capacity or None
         return [rate.amount * (capacity if rate.is_share else 1) for rate in native.rates]
 
-    def _measure(self, contender: Contender, key: CellKey, turn: Turn) -> Run:
-        if isinstance(contender, Baseline):
-            with contender.serve(key.load) as endpoint:
-                run = Run(key, self._send(endpoint, key, turn, []), [], turn=turn)
-            if not endpoint.is_known_engine:
-                self._note(
-                    f"{key.variant}: its prefix cache, if it has one, could not be bypassed."
-                )
-            if self._replay and not endpoint.is_known_engine:
+    def _run_baseline(self, key: CellKey, part: Part) -> Run:
+        with self._plan.baselines[key.variant](key.load) as endpoint:
+            traffic = self._send(endpoint, key, part)
+        if not endpoint.is_known_engine:
+            self._note(f"{key.variant}: its prefix cache, if it has one, could not be bypassed.")
+            if self._replay:
                 self._note(f"{key.variant}: its answers may end before the trace's lengths.")
-            if any(r.completed and r.counted_tokens is None for r in run.traffic.replies):
-                self._note(f"{key.variant}: it reports no usage, so chunks were counted as tokens.")
-            return run
+        if any(reply.completed and reply.counted_tokens is None for reply in traffic.replies):
+            self._note(f"{key.variant}: it reports no usage, so chunks were counted as tokens.")
+        return Run(key, part, traffic)
 
+    def _run_variant(self, key: CellKey, part: Part) -> Run:
         tuning, users = self._tunings[key.variant], self._plan.native
         self._client.set(msgspec.structs.asdict(tuning))
         # Flushing makes lookup forget earlier answers, and waits for requests that were cut off.
         for server in [self._target, *(users.drafters if users else [])]:
             if not server.flush_cache():
                 self._note(f"{server.url} was busy before a run, and its cache was not flushed.")
-        if tuning.uses_lookup:
-            self._note_repeated_text(turn, key.load.trace_speed)
-        native = users.traffic(key.native_qps, turn.seed) if users else []
-        before = self._client.status().totals
-        traffic = self._send(self._target, key, turn, native)
-        replies = list(every_turn(traffic.replies))
-        received = sum(reply.tokens for reply in replies)
-        after = self._totals_reaching(before.tokens + received)
-        self._client.set({})  # fails if the lease lapsed, and the run was in another mode
-        if after.requests - before.requests > len(replies):
-            if not self._plan.force:
-                raise in_use_error(self._client.url)
-            self._note("The target served other clients during a run.")
-        if tuning.mode not in ("off", "auto") and after.accepted == before.accepted:
-            self._note(f"{key.variant}: no draft was accepted in a run. See `spectre status`.")
-        return Run(key, traffic, native, tuning, (before, after), turn=turn)
-
-    def _note_repeated_text(self, turn: Turn, trace_speed: float | None) -> None:
-        if self._plan.trace and trace_speed:
+        if tuning.uses_lookup and self._replay:
             self._note(
                 "A trace's prompts are filled with the dataset's text, which repeats within a run. "
                 "Lookup may gain more from that than from real traffic."
             )
-        elif len(turn.requests) > len(self._plan.dataset.prompts):
+        elif tuning.uses_lookup and len(part.requests) > len(self._plan.dataset.prompts):
             self._note(
                 "Prompts repeat within a run. Each request has a cache salt of its own, so lookup "
                 "cannot copy an earlier answer here, though it can for clients that share one."
             )
+        native = users.traffic(key.native_qps, part.seed) if users else []
+        before = self._client.status().totals
+        traffic = self._send(self._target, key, part, native)
+        replies = list(every_turn(traffic.replies))
+        after = self._totals_reaching(before.tokens + sum(reply.tokens for reply in replies))
+        self._client.set({})  # fails if the lease lapsed, and the run was in another mode
+        if after.requests - before.requests > len(replies):
+            if not self._plan.force:
+                raise in_use(self._client.url)
+            self._note("The target served other clients during a run.")
+        if tuning.mode not in ("off", "auto") and after.accepted == before.accepted:
+            self._note(f"{key.variant}: no draft was accepted in a run. See `spectre status`.")
+        return Run(key, part, traffic, native, tuning, (before, after))
 
-    def _send(self, endpoint: Endpoint, key: CellKey, turn: Turn, native: list[Traffic]) -> Traffic:
-        prompts, plans = self._requests(turn.requests, key.load.trace_speed)
+    def _send(
+        self, endpoint: Endpoint, key: CellKey, part: Part, native: Sequence[Traffic] = ()
+    ) -> Traffic:
+        if self._replay and key.load.trace_speed:
+            prompts, plans = self._replay.requests(part.requests, key.load.trace_speed)
+        else:
+            taken = self._plan.dataset.take(part.requests)
+            prompts = [each.prompt for each in taken]
+            plans = [RequestPlan(follow_ups=c.follow_ups, category=c.category) for c in taken]
         load = msgspec.structs.replace(key.load, requests=len(prompts))
-        traffic = Traffic(endpoint, prompts, self._plan.generation, load, turn.seed, plans=plans)
-        traffic.on_reply = lambda reply: self._progress.advance()
-        traffic.run(beside=native).require_an_answer()
-        return traffic
-
-    def _requests(
-        self, numbers: range, trace_speed: float | None
-    ) -> tuple[Sequence[Prompt], list[RequestPlan]]:
-        if self._replay and trace_speed:
-            return self._replay.prompts(numbers), self._replay.plans(numbers, trace_speed)
-        conversations = [self._plan.dataset.conversation(number) for number in numbers]
-        plans = [RequestPlan(follow_ups=c.follow_ups, category=c.category) for c in conversations]
-        return [conversation.prompt for conversation in conversations], plans
+        traffic = Traffic(endpoint, prompts, self._plan.generation, load, part.seed, plans)
+        traffic.on_reply = self._progress.advance
+        return traffic.run(beside=native).require_an_answer()
 
     def _totals_reaching(self, tokens: int) -> Totals:
         """A snapshot may be a little older than the last token that a client received."""
@@ -181,18 +168,14 @@ class Bench:
         if self._plan.generation.temperature > 0:
             return
         plain = [run for run in reversed(self._runs) if run.key.variant == self._off]
-        references = {(run.key.load, run.first_request): run for run in plain}
+        references = {(run.key.load, run.part.requests): run for run in plain}
         for run in self._runs:
-            reference = references.get((run.key.load, run.first_request))
-            if reference is not None and run is not reference and run.answers is None:
+            reference = references.get((run.key.load, run.part.requests), run)
+            if run is not reference and run.answers is None:
                 run.answers = compare_answers(
                     run.traffic.prompts,
                     reference.traffic.replies,
                     run.traffic.replies,
                     self._judge if run.settings else None,  # a baseline's ids may mean other tokens
-                    first=run.first_request,
+                    first=run.part.requests.start,
                 )
-
-    def _note(self, note: str) -> None:
-        if note not in self.result.notes:
-            self.result.notes.append(note)

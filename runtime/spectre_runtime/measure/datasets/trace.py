@@ -3,11 +3,15 @@
 import heapq
 import math
 import re
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import pairwise
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from spectre_runtime.errors import UsageError
 from spectre_runtime.measure.datasets import columns
@@ -25,10 +29,14 @@ TIME_UNITS = {"s": 1.0, "ms": 0.001, "us": 1e-6, "ns": 1e-9}
 MAX_TOKENS = 2**24
 MOONCAKE_BLOCK_TOKENS = 512
 
+_NEEDED_COLUMNS = {
+    "timestamp": columns.TIME_COLUMNS,
+    "input_tokens": columns.INPUT_LENGTH_COLUMNS,
+    "output_tokens": columns.OUTPUT_LENGTH_COLUMNS,
+}
 # A time that is a plain number has its publisher's unit, known by the name of the input column.
 _PUBLISHED_UNITS = {"inputlength": TIME_UNITS["ms"], "requesttokens": TIME_UNITS["s"]}
-_UNIX_TIMES = (1e9, 4e9)  # from 2001 to 2096
-_WHOLE_NUMBER = re.compile(r"\d{1,20}(\.0{1,2})?")  # 1.000 may be a thousand
+_WHOLE_NUMBER = re.compile(r"(\d{1,20})(\.0{1,2})?")  # 1.000 may be a thousand
 _EXPONENT_FORM = re.compile(r"\d(\.\d+)?[eE]\+?\d{1,2}")
 
 
@@ -36,7 +44,7 @@ class TraceRequest(NamedTuple):
     arrival_s: float
     input_tokens: int
     output_tokens: int
-    blocks: tuple[int, ...] = ()  # requests whose first blocks are equal share that prefix
+    blocks: Sequence[int] = ()  # requests whose first blocks are equal share that prefix
     category: str | None = None
 
 
@@ -51,36 +59,53 @@ class TraceWindow:
     category_column: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Trace:
     name: str
     format: str
     requests: list[TraceRequest]  # by arrival, the first at 0
-    skipped: int = 0  # rows in the window with no input or no output: failed requests
-    goes_on: bool = False  # the limit on requests left some out
-    block_tokens: int = MOONCAKE_BLOCK_TOKENS
+    skipped: int  # rows in the window with no input or no output: failed requests
+    goes_on: bool  # the limit on requests left some out
+
+    def block_tokens(self) -> int:
+        """Mooncake's size, or the smaller power of two with which the blocks cover every prompt."""
+        needed = (math.ceil(r.input_tokens / len(r.blocks)) for r in self.requests if r.blocks)
+        largest = max(needed, default=MOONCAKE_BLOCK_TOKENS)
+        return min(MOONCAKE_BLOCK_TOKENS, 1 << (largest - 1).bit_length())
+
+    def shared_prefix(self) -> float:
+        """The share of input tokens that repeat another request's.
+
+        In sorted order, a request shares no more with any earlier one than with its neighbour.
+        So no set of all blocks is needed, which would be ten times the size of the file.
+        """
+        ordered = sorted((r for r in self.requests if r.blocks), key=attrgetter("blocks"))
+        size, shared = self.block_tokens(), 0
+        for one, other in pairwise(ordered):
+            pairs = enumerate(zip(one.blocks, other.blocks, strict=False))
+            blocks = next((n for n, (a, b) in pairs if a != b), len(one.blocks))
+            shared += min(blocks * size, one.input_tokens, other.input_tokens)
+        return shared / sum(request.input_tokens for request in self.requests)
 
 
 def is_trace(file: DataFile) -> bool:
     """Whether it has lengths and no prompts."""
-    keys = set(row_fields(file.first_row)) if isinstance(file.first_row, dict) else set()
-    if not keys.isdisjoint(("body", *columns.PROMPT_COLUMNS, *columns.QUESTION_COLUMNS)):
+    keys = row_fields(file.first_row).keys()
+    if keys & columns.REQUEST_COLUMNS or not keys & columns.LENGTH_COLUMNS:
         return False
-    has_lengths = not keys.isdisjoint(columns.INPUT_LENGTH_COLUMNS + columns.OUTPUT_LENGTH_COLUMNS)
-    has_times = not keys.isdisjoint(columns.TIME_COLUMNS)
-    return has_lengths and (has_times or not text_columns(file.first_row))
+    return bool(keys & columns.TIME_COLUMNS) or not text_columns(file.first_row)
 
 
-def read_trace(path: Path, window: TraceWindow | None = None) -> Trace:
-    with open_data(path, option="--trace") as file:
-        return trace_from(file, window or TraceWindow())
+def read_trace(path: Path, window: TraceWindow) -> Trace:
+    with open_data(path, "--trace") as file:
+        return trace_from(file, window)
 
 
 def trace_from(file: DataFile, window: TraceWindow) -> Trace:
     """Holds at most `MAX_REQUESTS` rows, and stops there if they came in order of time."""
     failed_at: list[float] = []
-    usable = _usable(_requests(file, window), window, failed_at)
-    earliest = heapq.nsmallest(window.limit + 1, usable, key=lambda request: request.arrival_s)
+    usable = _usable_requests(file, window, failed_at)
+    earliest = heapq.nsmallest(window.limit + 1, usable, key=attrgetter("arrival_s"))
     if not earliest:
         remedy = "Lower --trace-start" if window.start_s else "Each needs input and output tokens"
         raise UsageError(f"{file.name} holds no request to replay. {remedy}.")
@@ -89,21 +114,15 @@ def trace_from(file: DataFile, window: TraceWindow) -> Trace:
     within = [request for request in earliest if request.arrival_s < end]
     if goes_on := len(within) > window.limit:
         end = within.pop().arrival_s
-    return Trace(
-        name=file.name,
-        format=file.format,
-        requests=[r._replace(arrival_s=round(r.arrival_s - origin, 6)) for r in within],
-        skipped=sum(time < end for time in failed_at),
-        goes_on=goes_on,
-        block_tokens=_block_tokens(within),
-    )
+    requests = [r._replace(arrival_s=round(r.arrival_s - origin, 6)) for r in within]
+    return Trace(file.name, file.format, requests, sum(t < end for t in failed_at), goes_on)
 
 
-def _usable(
-    requests: Iterable[TraceRequest], window: TraceWindow, failed_at: list[float]
+def _usable_requests(
+    file: DataFile, window: TraceWindow, failed_at: list[float]
 ) -> Iterator[TraceRequest]:
     first, latest, in_order, count = None, -math.inf, True, 0
-    for request in requests:
+    for request in _requests(file, window):
         first = request.arrival_s if first is None else first
         in_order, latest = in_order and request.arrival_s >= latest, request.arrival_s
         if window.start_s and request.arrival_s - first < window.start_s:
@@ -118,116 +137,81 @@ def _usable(
 
 
 def _requests(file: DataFile, window: TraceWindow) -> Iterator[TraceRequest]:
-    parser = None
-    for number, row in file.rows:
-        try:
-            parser = parser or _RowParser(file.name, row, window)
-            yield parser.parse(row_fields(row))
-        except BadRow as error:
-            raise UsageError(f"{file.name}, {file.place(number)}: {error}.") from None
-
-
-class _RowParser:
-    """Takes the columns and the unit of time from the first row."""
-
-    def __init__(self, name: str, row: object, window: TraceWindow) -> None:
-        self._names = {columns.column_key(n): n for n in row} if isinstance(row, dict) else {}
-        self._category = window.category_column
-        wanted = {
-            "timestamp": columns.TIME_COLUMNS,
-            "input_tokens": columns.INPUT_LENGTH_COLUMNS,
-            "output_tokens": columns.OUTPUT_LENGTH_COLUMNS,
-            **({self._category: [columns.column_key(self._category)]} if self._category else {}),
-        }
-        found = []
-        for label, keys in wanted.items():
-            if (key := next((key for key in keys if key in self._names), None)) is None:
-                listed = ", ".join(f'"{each:.40}"' for each in list(self._names.values())[:40])
-                raise UsageError(
-                    f'{name} has no column such as "{label}". Its columns: {listed or "none"}. '
-                    "A trace needs timestamp, input_tokens and output_tokens."
-                )
-            found.append(key)
-        self._time, self._input, self._output = found[:3]
-        self._unit = TIME_UNITS.get(window.time_unit or "") or columns.TIME_COLUMNS[self._time]
-        self._assumes_ms = False
-        self._has_dates: bool | None = None
-
-    def parse(self, fields: dict[str, Any]) -> TraceRequest:
-        return TraceRequest(
-            self._seconds(fields.get(self._time)),
-            self._tokens(fields, self._input),
-            self._tokens(fields, self._output),
-            _blocks(fields.get("hashids")),
-            row_category(fields, self._category),
+    remedy = "A trace needs timestamp, input_tokens and output_tokens"
+    time, inputs, outputs = (
+        file.find_column(keys, f'such as "{name}"', remedy)
+        for name, keys in _NEEDED_COLUMNS.items()
+    )
+    file.require_column(window.category_column, "--category-column")
+    unit = TIME_UNITS.get(window.time_unit or "") or columns.TIME_COLUMNS[time]
+    seconds = _time_parser(file, file.columns[time], unit, _PUBLISHED_UNITS.get(inputs))
+    for fields in map(row_fields, file):
+        yield TraceRequest(
+            seconds(fields.get(time, "")),
+            _tokens(fields.get(inputs, ""), file.columns[inputs]),
+            _tokens(fields.get(outputs, ""), file.columns[outputs]),
+            _blocks(fields.get("hashids", "")),
+            row_category(fields, window.category_column),
         )
 
-    def _tokens(self, fields: dict[str, Any], key: str) -> int:
-        text = str(fields.get(key, "")).strip()
-        is_number = _WHOLE_NUMBER.fullmatch(text) or _EXPONENT_FORM.fullmatch(text)
-        if not is_number or float(text) > MAX_TOKENS:
-            raise BadRow(
-                f'"{self._names[key]}" is {text!r:.40}. '
-                f"Write a whole number up to {MAX_TOKENS}, with no separators"
-            )
-        return int(float(text))
 
-    def _seconds(self, value: object) -> float:
+def _time_parser(
+    file: DataFile, column: str, stated_unit: float | None, published_unit: float | None
+) -> Callable[[object], float]:
+    """The first row decides between dates and numbers, and shows the unit of Unix times."""
+    first = _number_or_date(file.first_row[column])
+    if stated_unit is None and isinstance(first, float):
+        # Unix times from 2001 to 2096
+        stated_unit = next((u for u in TIME_UNITS.values() if 1e9 <= first * u < 4e9), None)
+    unit = stated_unit or published_unit
+    # Mooncake's milliseconds are whole. Other traces use its column names with seconds.
+    assumes_ms = stated_unit is None and unit == TIME_UNITS["ms"]
+
+    def seconds(value: object) -> float:
         time = _number_or_date(value)
-        is_date = isinstance(time, datetime)
-        if time is None or self._has_dates not in (None, is_date):
+        if time is None or type(time) is not type(first):
             raise BadRow(
-                f'"{self._names[self._time]}" is {str(value or "")!r:.40}. Write all times as '
-                "numbers such as 12.5, or all as dates such as 2024-05-10 18:17:03.979"
+                f'"{column}" is {str(value)!r:.40}',
+                "Write all times as numbers such as 12.5, "
+                "or all as dates such as 2024-05-10 18:17:03.979",
             )
-        self._has_dates = is_date
         if isinstance(time, datetime):
             return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
-        self._unit = self._unit or self._infer_unit(time)
-        # Mooncake's milliseconds are whole. Other traces use its column names with seconds.
-        if self._unit is None or (self._assumes_ms and not time.is_integer()):
-            raise BadRow(
-                f'"{self._names[self._time]}" is {value}, which may be seconds or milliseconds. '
-                "Pass --trace-time-unit s or --trace-time-unit ms"
-            )
-        return time * self._unit
+        if unit is None or (assumes_ms and not time.is_integer()):
+            problem = f'"{column}" is {value}, which may be seconds or milliseconds'
+            raise BadRow(problem, "Pass --trace-time-unit s or --trace-time-unit ms")
+        return time * unit
 
-    def _infer_unit(self, time: float) -> float | None:
-        for unit in TIME_UNITS.values():
-            if _UNIX_TIMES[0] <= time * unit < _UNIX_TIMES[1]:
-                return unit
-        self._assumes_ms = self._input == "inputlength"
-        return _PUBLISHED_UNITS.get(self._input)
+    return seconds
 
 
 def _number_or_date(value: object) -> float | datetime | None:
-    if isinstance(value, datetime):
-        return value
     text = str(value).strip()
-    try:
-        number = float(text)
-    except ValueError:
-        try:
-            return datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
-        except ValueError:
-            return None
-    return number if abs(number) < 1e20 else None  # not NaN either
+    with suppress(ValueError):
+        return float(text) if abs(float(text)) < 1e20 else None  # not NaN either
+    with suppress(ValueError):
+        return datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
+    return None
 
 
-def _blocks(value: object) -> tuple[int, ...]:
-    if isinstance(value, str):
-        value = list_in_cell(value, "hash_ids") if value.strip() else None
-    if value is None:
+def _tokens(value: object, column: str) -> int:
+    text = str(value).strip()
+    is_number = _WHOLE_NUMBER.fullmatch(text) or _EXPONENT_FORM.fullmatch(text)
+    if not is_number or float(text) > MAX_TOKENS:
+        remedy = f"Write a whole number up to {MAX_TOKENS}, with no separators"
+        raise BadRow(f'"{column}" is {text!r:.40}', remedy)
+    return int(float(text))
+
+
+def _blocks(value: object) -> Sequence[int]:
+    """Eight bytes for each, where a tuple of ints would take forty."""
+    if isinstance(value, str) and not value.strip():
         return ()
-    if not isinstance(value, list) or not all(
-        type(each) is int or _WHOLE_NUMBER.fullmatch(str(each)) for each in value
-    ):
-        raise BadRow('"hash_ids" is not a list of whole numbers. Fix or remove the row')
-    return tuple(each if type(each) is int else int(str(each).split(".")[0]) for each in value)
+    ids = list_in_cell(value, "hash_ids")
+    return array("Q", [(each if type(each) is int else _block_id(each)) % 2**64 for each in ids])
 
 
-def _block_tokens(requests: list[TraceRequest]) -> int:
-    """Mooncake's size, or the smaller power of two with which the blocks cover every prompt."""
-    needed = (math.ceil(r.input_tokens / len(r.blocks)) for r in requests if r.blocks)
-    largest = max(needed, default=MOONCAKE_BLOCK_TOKENS)
-    return min(MOONCAKE_BLOCK_TOKENS, 1 << (largest - 1).bit_length())
+def _block_id(value: object) -> int:
+    if match := _WHOLE_NUMBER.fullmatch(str(value)):
+        return int(match[1])
+    raise BadRow('"hash_ids" is not a list of whole numbers')

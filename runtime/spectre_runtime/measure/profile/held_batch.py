@@ -4,12 +4,12 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
-import msgspec
+from msgspec.structs import replace
 
 from spectre_runtime.client import Client
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.measure.load import Traffic, run_beside
-from spectre_runtime.measure.rounds import round_figures
+from spectre_runtime.measure.rounds import RoundFigures, round_figures
 from spectre_runtime.spec.planner.formulas import critical_rollback_ratio
 from spectre_runtime.telemetry.snapshot import Snapshot
 from spectre_runtime.telemetry.sweep import SweepPoint
@@ -45,14 +45,18 @@ class HeldBatch:
 
         async def work() -> None:
             full = await self._until_full(idle)
+            prefill = round_figures([(idle.totals, full.totals)]).prefill_ms_per_token or 0.0
+            prompt_tokens = (full.totals.prefill_tokens - idle.totals.prefill_tokens) / self._batch
             for gamma in gammas:
                 self._client.set(self._settings(gamma))
                 before = await self._settled(needs_drafts=gamma not in (1, None))
                 # A hit rate needs more rounds than a time does.
                 after = await self._after_rounds(before, self._rounds * (1 if gamma else 2))
-                if (round_figures([(before.totals, after.totals)]).mean_batch or 0) > self._batch:
+                figures = round_figures([(before.totals, after.totals)])
+                if (figures.mean_batch or 0) > self._batch:
                     on_other_clients()
-                on_point(self._point(gamma, (idle, full), (before, after)))
+                seconds = after.recent_rounds[-1].time - before.recent_rounds[-1].time
+                on_point(self._point(gamma, figures, seconds, prompt_tokens, prefill))
 
         asyncio.run(run_beside(work, [self._traffic]))
 
@@ -125,34 +129,33 @@ class HeldBatch:
     def _point(
         self,
         gamma: int | None,
-        prefill: tuple[Snapshot, Snapshot],
-        decode: tuple[Snapshot, Snapshot],
+        figures: RoundFigures,
+        seconds: float,
+        prompt_tokens: float,
+        prefill_ms_per_token: float,
     ) -> SweepPoint:
-        (idle, full), (before, after) = prefill, decode
-        figures = round_figures([(before.totals, after.totals)])
         mean_batch = figures.mean_batch or 0.0
         if mean_batch < self._batch:
             raise BatchEnded
         if gamma not in (1, None) and not figures.drafted:
             raise SpectreError("No drafts reached the target. `spectre status` says why.")
-        rounds = _round_count(after) - _round_count(before)
-        prompts = round_figures([(idle.totals, full.totals)])
-        t_target, t_draft, length = figures.t_target_ms, figures.t_draft_ms, figures.accept_length
+        rounds = sum(figures.rounds.values())
         point = SweepPoint(
             context=self._context,
-            prompt_tokens=(full.totals.prefill_tokens - idle.totals.prefill_tokens) / self._batch,
+            prompt_tokens=prompt_tokens,
             batch=self._batch,
             gamma=gamma,
             rounds=rounds,
-            round_ms=1000 * (after.recent_rounds[-1].time - before.recent_rounds[-1].time) / rounds,
-            t_target_ms=t_target or 0.0,
+            round_ms=1000 * seconds / rounds,
+            t_target_ms=figures.t_target_ms or 0.0,
             wait_ms=figures.wait_ms or 0.0,
             verified_tokens=mean_batch + figures.drafted / rounds,
-            prefill_ms_per_token=prompts.prefill_ms_per_token or 0.0,
+            prefill_ms_per_token=prefill_ms_per_token,
         )
+        t_target, t_draft, length = figures.t_target_ms, figures.t_draft_ms, figures.accept_length
         if gamma == 1 or not (t_target and t_draft and length):
             return point
-        return msgspec.structs.replace(
+        return replace(
             point,
             t_draft_ms=t_draft,
             accept_length=length,
