@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 from benchmarks.simulation.replay import RECORDING
-from spectre_runtime.measure.dataset import Selection, read_dataset
+from spectre_runtime.measure.dataset import RowSelection, read_dataset
 from spectre_runtime.measure.datasets.rows import Prompt
 from tests.servers.harness import Deployment, at_once, deployment
 
@@ -28,7 +28,7 @@ def main() -> None:
     recording = {}
     with deployment() as pair:
         for name, (count, most) in WORKLOADS.items():
-            prompts = read_dataset(Path(name), Selection(limit=count)).prompts
+            prompts = read_dataset(Path(name), RowSelection(limit=count)).prompts
             recording[name] = at_once(lambda prompt, n=most: record(pair, prompt, n), prompts)
     RECORDING.write_text(json.dumps(recording, separators=(",", ":")) + "\n")
 

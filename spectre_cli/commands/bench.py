@@ -16,14 +16,13 @@ def bench(**flags: Any) -> None:
     """
     from spectre_cli.options.workload import read_plan, with_servers
     from spectre_cli.reports.delivery import deliver_bench
-    from spectre_cli.reports.workload import print_preview
-    from spectre_runtime.measure.bench.preview import preview
+    from spectre_cli.reports.workload import print_dry_run
 
     options = BenchOptions(**flags)
     output = writable_output(options.output, options.dataset, options.trace)
     plan = read_plan(options)
     if options.dry_run:
-        print_preview(preview(plan, options.num_prompts is not None), options.as_json)
+        print_dry_run(plan, options.num_prompts is not None, options.as_json)
         return
     client = connect(options.url, options.api_key)
     plan = with_servers(plan, options, client.status())

@@ -69,7 +69,7 @@ def profile(
     from spectre_cli.reports.delivery import Delivery
     from spectre_cli.reports.profile import print_profile
     from spectre_cli.reports.workload import remark_on_dataset
-    from spectre_runtime.measure.dataset import Selection, read_dataset
+    from spectre_runtime.measure.dataset import RowSelection, read_dataset
     from spectre_runtime.measure.load import MAX_IN_FLIGHT
     from spectre_runtime.measure.profile.run import Profiler, Sweep
 
@@ -82,7 +82,7 @@ def profile(
         force=force,
     )
     delivery = Delivery(writable_output(output, dataset), as_json)
-    prompts = read_dataset(dataset, Selection(prompt_column=prompt_column))
+    prompts = read_dataset(dataset, RowSelection(prompt_column=prompt_column))
     remark_on_dataset(prompts)
     stop_like_ctrl_c()
     with _deployment(url, api_key, target, draft, up_profile) as client:

@@ -16,7 +16,7 @@ from spectre_runtime.measure.bench.plan import BenchPlan
 from spectre_runtime.measure.bench.replay import MAX_QUESTIONS
 from spectre_runtime.measure.dataset import (
     Dataset,
-    Selection,
+    RowSelection,
     dataset_from,
     locate_dataset,
     read_dataset,
@@ -136,11 +136,13 @@ def _read_files(options: BenchOptions) -> tuple[Dataset, traces.Trace | None, li
             if column or not traces.is_trace(file):
                 loads = _dataset_loads(options)
                 limit = max(load.requests for load in loads)
-                selection = Selection(limit, seed, column, options.category_column)
+                selection = RowSelection(limit, seed, column, options.category_column)
                 return dataset_from(file, name, selection), None, loads
             speeds, window = _replay_options(options)
             trace = traces.trace_from(file, window)
-    text = read_dataset(options.trace and options.dataset, Selection(MAX_QUESTIONS, seed, column))
+    text = read_dataset(
+        options.trace and options.dataset, RowSelection(MAX_QUESTIONS, seed, column)
+    )
     return text, trace, [Load(requests=len(trace.requests), trace_speed=speed) for speed in speeds]
 
 

@@ -28,7 +28,7 @@ _FOLDER = Path(__file__).with_name("datasets")
 
 
 @dataclass(frozen=True)
-class Selection:
+class RowSelection:
     """Which of a file's rows and columns to use."""
 
     limit: int = MAX_REQUESTS  # the most prompts to keep
@@ -66,9 +66,9 @@ def builtin_dataset() -> Dataset:
     return read_dataset(None)
 
 
-def read_dataset(path: Path | None, selection: Selection | None = None) -> Dataset:
+def read_dataset(path: Path | None, selection: RowSelection | None = None) -> Dataset:
     """The prompts of a file or a named set, or the built-in ones. One bad row refuses the file."""
-    selection = selection or Selection()
+    selection = selection or RowSelection()
     name, path = locate_dataset(path)
     with open_data(path, "--dataset", selection.prompt_column) as file:
         if selection.prompt_column is None and is_trace(file):
@@ -87,7 +87,7 @@ def locate_dataset(path: Path | None) -> tuple[str, Path]:
     return str(path), _FOLDER / f"{path}.jsonl" if is_named else path
 
 
-def dataset_from(file: DataFile, name: str, selection: Selection) -> Dataset:
+def dataset_from(file: DataFile, name: str, selection: RowSelection) -> Dataset:
     """Checks every row, and holds only the prompts that it keeps."""
     summary, seed = FileSummary(file.format), selection.shuffle_seed
     # The rows with the smallest keys, so that a larger sample extends a smaller one. Equal keys
@@ -104,7 +104,7 @@ def dataset_from(file: DataFile, name: str, selection: Selection) -> Dataset:
     return Dataset(name, kept, summary)
 
 
-def _scan(file: DataFile, selection: Selection, summary: FileSummary) -> Iterator[Conversation]:
+def _scan(file: DataFile, selection: RowSelection, summary: FileSummary) -> Iterator[Conversation]:
     """Every conversation of the file, counted in `summary`."""
     file.require_column(selection.prompt_column, "--prompt-column")
     file.require_column(selection.category_column, "--category-column")

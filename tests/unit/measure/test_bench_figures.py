@@ -6,7 +6,7 @@ import pytest
 from spectre_cli.options.bench import BenchOptions
 from spectre_cli.options.workload import read_plan
 from spectre_cli.reports.bench import print_bench
-from spectre_runtime.measure.bench.cells import CellKey, Part, Prices, Run, build_cells
+from spectre_runtime.measure.bench.cells import BenchRun, CellKey, Part, Prices, build_cells
 from spectre_runtime.measure.bench.plan import BenchResult
 from spectre_runtime.measure.load import Load, Traffic
 from spectre_runtime.measure.rounds import round_figures
@@ -25,7 +25,7 @@ def traffic(tokens):
 def run(variant, tokens, native_tokens=0, repeat=0):
     native = [traffic(native_tokens)] if native_tokens else []
     key = CellKey(variant, LOAD, 1.0 if native else 0.0)
-    return Run(
+    return BenchRun(
         key, Part(repeat, range(1), seed=0), traffic(tokens), native, stretch=(Totals(), Totals())
     )
 

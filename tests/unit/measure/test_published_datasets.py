@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from spectre_runtime.errors import UsageError
-from spectre_runtime.measure.dataset import Selection, read_dataset
+from spectre_runtime.measure.dataset import RowSelection, read_dataset
 from spectre_runtime.measure.datasets import data_file
 from spectre_runtime.measure.datasets.rows import Conversation, user_prompt
 
@@ -91,7 +91,7 @@ CONTAINERS = {
 def read(tmp_path):
     def read(name, content, **selection):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_dataset(tmp_path / name, Selection(**selection))
+        return read_dataset(tmp_path / name, RowSelection(**selection))
 
     return read
 

@@ -24,6 +24,8 @@ TRACES = {
     "burstgpt.csv": BURSTGPT + "5,M,700,9,709,API\n6,M,80,0,80,API\n7,M,40,3,43,API\n",
     "mooncake.jsonl": '{"timestamp": 30, "input_length": 700, "output_length": 9}\n'
     '{"timestamp": 2030, "input_length": 40, "output_length": 3}\n',
+    "decimal-comma.csv": "time_s;input_tokens;output_tokens\n0,5;700;9\n2,50;40;3\n",
+    "day-first.csv": AZURE + "31.01.2023 23:59:59,700,9\n01.02.2023 00:00:01,40,3",
     "unix-ms.txt": OURS + "1700000000000,700,9\n1700000002000,40,3\n",
     "newest-first.csv": "Title\n\nArrival (s);Input tokens;Output tokens\n3;40.0;3\n1;7E+02;9\n",
 }
@@ -49,6 +51,10 @@ def test_each_trace_gives_seconds_and_lengths(read, name):
     assert result.skipped == (name == "burstgpt.csv")
 
 
+def test_lengths_may_have_thousands_separators(read):
+    assert figures(read(BURSTGPT + '0,M,"1,374",1\xa0109,0,API')) == [(0, 1374, 1109)]
+
+
 def test_parquet_s_own_times_are_read(tmp_path):
     times = [datetime(2024, 1, 1, 0, 0, second) for second in (1, 3)]
     columns = {"TIMESTAMP": times, "ContextTokens": [700, 40], "GeneratedTokens": [9, 3]}
@@ -65,6 +71,7 @@ def test_parquet_s_own_times_are_read(tmp_path):
         (AZURE + "2024-01-02 10:00,5,5\n17,5,5\n", "line 3: .* dates such as"),
         (BURSTGPT + "nan,M,5,5,10,API\n", "line 2: .* numbers such as"),
         (BURSTGPT + "1,M,1.000,5,10,API\n", "\"Request tokens\" is '1.000'"),
+        (BURSTGPT + '"1,500",M,5,5,10,API\n', "line 2: .* numbers such as"),
         (BURSTGPT + "1,M,5,-5,0,API\n", "\"Response tokens\" is '-5'"),
         (BURSTGPT + "1,M,5,0,5,API\n", "no request to replay"),
         ("input_tokens,output_tokens\n5,5\n", 'no column such as "timestamp"'),

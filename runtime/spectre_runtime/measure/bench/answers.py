@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import msgspec
@@ -36,8 +37,7 @@ class TieJudge:
     """Asks the target how close two tokens were. Each question costs one prefill."""
 
     def __init__(self, target: Endpoint, tolerance: float | None = None) -> None:
-        self._target = target
-        self._given_tolerance = tolerance
+        self._target, self._given_tolerance = target, tolerance
         self._gaps: dict[tuple[object, ...], float | None] = {}
 
     @cached_property
@@ -47,14 +47,27 @@ class TieJudge:
         dtype = self._target.call("/server_info").get("dtype")
         return TOLERANCES.get(_DTYPE_ALIASES.get(dtype, dtype), TOLERANCES["float32"])
 
+    def explain(self, request: int, prompt: Prompt, one: list[int], other: list[int]) -> Difference:
+        for position, rivals in enumerate(zip(one, other, strict=False)):
+            if rivals[0] != rivals[1]:
+                gap = self.gap(prompt, one[:position], rivals)
+                return Difference(
+                    request=request,
+                    position=position,
+                    logit_gap=gap,
+                    tolerance=self.tolerance,
+                    # Logprobs are float32, so a gap of just the tolerance may come out above it.
+                    excused=gap is not None and gap <= self.tolerance + 1e-5,
+                )
+        # No tie explains a stop in another place.
+        return Difference(request=request, position=min(len(one), len(other)))
+
     def gap(self, prompt: Prompt, shared: list[int], rivals: tuple[int, int]) -> float | None:
         question = (str(prompt), tuple(shared), frozenset(rivals))
         if question not in self._gaps:
-            try:
+            with suppress(SpectreError):  # reported as a difference that could not be checked
                 self._gaps[question] = self._ask(prompt, shared, rivals)
-            except SpectreError:
-                return None  # reported as a difference that could not be checked
-        return self._gaps[question]
+        return self._gaps.get(question)
 
     def _ask(self, prompt: Prompt, shared: list[int], rivals: tuple[int, int]) -> float | None:
         request = {
@@ -93,30 +106,9 @@ def compare_answers(
                 difference = None
             else:
                 prompt = expected.prompt or prompts[(request - first) % len(prompts)]
-                difference = _compare_ids(
-                    request, prompt, expected.token_ids, actual.token_ids, judge
-                )
+                difference = judge.explain(request, prompt, expected.token_ids, actual.token_ids)
             if difference:
                 differences.append(msgspec.structs.replace(difference, chat_turn=chat_turn))
                 break
             equal += 1
     return Answers(equal, differences)
-
-
-def _compare_ids(
-    request: int, prompt: Prompt, expected: list[int], actual: list[int], judge: TieJudge
-) -> Difference | None:
-    for position, rivals in enumerate(zip(expected, actual, strict=False)):
-        if rivals[0] != rivals[1]:
-            gap = judge.gap(prompt, expected[:position], rivals)
-            return Difference(
-                request=request,
-                position=position,
-                logit_gap=gap,
-                tolerance=judge.tolerance,
-                # Logprobs are float32, so a gap of exactly the tolerance may come out a hair over.
-                excused=gap is not None and gap <= judge.tolerance + 1e-5,
-            )
-    if len(expected) != len(actual):  # no tie explains a stop in another place
-        return Difference(request=request, position=min(len(expected), len(actual)))
-    return None

@@ -33,7 +33,7 @@ class Part(NamedTuple):
 
 
 @dataclass
-class Run:
+class BenchRun:
     key: CellKey
     part: Part
     traffic: Traffic
@@ -93,7 +93,9 @@ class Cell(msgspec.Struct, kw_only=True):
         return self.answers.differences if self.answers and self.settings else []
 
 
-def build_cells(runs: Sequence[Run], off_label: str | None, prices: Prices | None) -> list[Cell]:
+def build_cells(
+    runs: Sequence[BenchRun], off_label: str | None, prices: Prices | None
+) -> list[Cell]:
     cells = {key: _cell(group, prices) for key, group in _groups(runs, lambda r: r.key).items()}
     for key, cell in cells.items():
         if key.native_qps and (unloaded := cells.get(key._replace(native_qps=0.0))):
@@ -108,7 +110,7 @@ def build_cells(runs: Sequence[Run], off_label: str | None, prices: Prices | Non
     return list(cells.values())
 
 
-def _cell(runs: Sequence[Run], prices: Prices | None) -> Cell:
+def _cell(runs: Sequence[BenchRun], prices: Prices | None) -> Cell:
     first, service = runs[0], _service(runs)
     speeds = [_service(r).tokens_per_s for r in _groups(runs, lambda r: r.part.repeat).values()]
     median = statistics.median(speeds)
@@ -134,7 +136,7 @@ def _cell(runs: Sequence[Run], prices: Prices | None) -> Cell:
     )
 
 
-def _service(runs: Sequence[Run]) -> Service:
+def _service(runs: Sequence[BenchRun]) -> Service:
     replies = [reply for run in runs for reply in run.traffic.replies]
     return summarize(replies, sum(run.traffic.seconds for run in runs))
 

@@ -8,7 +8,7 @@ import msgspec
 from spectre_runtime.client import Client
 from spectre_runtime.errors import UsageError
 from spectre_runtime.measure.bench.answers import TieJudge, compare_answers
-from spectre_runtime.measure.bench.cells import CellKey, Part, Run, build_cells
+from spectre_runtime.measure.bench.cells import BenchRun, CellKey, Part, build_cells
 from spectre_runtime.measure.bench.plan import BenchPlan, BenchResult
 from spectre_runtime.measure.bench.replay import Replay
 from spectre_runtime.measure.endpoint import Endpoint, find_endpoint
@@ -39,7 +39,7 @@ class Bench:
         self._off = next((k for k, tuning in self._tunings.items() if tuning.mode == "off"), None)
         self._target = find_endpoint(client.url, client.api_key)
         self._judge = TieJudge(self._target, plan.tie_tolerance)
-        self._runs: list[Run] = []
+        self._runs: list[BenchRun] = []
         self.result = BenchResult.about(
             snapshot,
             dataset=plan.dataset.name,
@@ -97,7 +97,7 @@ class Bench:
         self.result.native_capacity_qps = capacity or None
         return [rate.amount * (capacity if rate.is_share else 1) for rate in native.rates]
 
-    def _run_baseline(self, key: CellKey, part: Part) -> Run:
+    def _run_baseline(self, key: CellKey, part: Part) -> BenchRun:
         with self._plan.baselines[key.variant](key.load) as endpoint:
             traffic = self._send(endpoint, key, part)
         if not endpoint.is_known_engine:
@@ -106,9 +106,9 @@ class Bench:
                 self._note(f"{key.variant}: its answers may end before the trace's lengths.")
         if any(reply.completed and reply.counted_tokens is None for reply in traffic.replies):
             self._note(f"{key.variant}: it reports no usage, so chunks were counted as tokens.")
-        return Run(key, part, traffic)
+        return BenchRun(key, part, traffic)
 
-    def _run_variant(self, key: CellKey, part: Part) -> Run:
+    def _run_variant(self, key: CellKey, part: Part) -> BenchRun:
         tuning, users = self._tunings[key.variant], self._plan.native
         self._client.set(msgspec.structs.asdict(tuning))
         # Flushing makes lookup forget earlier answers, and waits for requests that were cut off.
@@ -137,7 +137,7 @@ class Bench:
             self._note("The target served other clients during a run.")
         if tuning.mode not in ("off", "auto") and after.accepted == before.accepted:
             self._note(f"{key.variant}: no draft was accepted in a run. See `spectre status`.")
-        return Run(key, part, traffic, native, tuning, (before, after))
+        return BenchRun(key, part, traffic, native, tuning, (before, after))
 
     def _send(
         self, endpoint: Endpoint, key: CellKey, part: Part, native: Sequence[Traffic] = ()

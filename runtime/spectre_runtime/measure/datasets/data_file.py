@@ -24,7 +24,7 @@ PLAIN_LINES = "plain lines"
 NumberedRows = Iterator[tuple[int, object]]  # each with its line, or in Parquet its number
 
 _OPENS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*(\{|"|\]\s*$))')
-_AFTER_GAP = re.compile(r"[^\s,\]\ufeff]|\Z")  # commas, a closing bracket or a BOM part rows
+_AFTER_GAP = re.compile(r"[^\s,\]\ufeff]|\Z")  # skips what may stand between rows
 _LONGEST_JSON_TOKEN = len("\\ud83d\\ude00")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # surrogateescape puts undecodable bytes in this range
 _OTHER_FILES = {
@@ -157,7 +157,7 @@ def _needs_more_text(error: Exception) -> bool:
 def _require_text(text: str, line: int) -> str:
     if found := _NOT_TEXT.search(text):
         line += text.count("\n", 0, found.start())
-        raise BadRow("not UTF-8 text", "Save the file as UTF-8", line)
+        raise BadRow("not UTF-8 text, or a NUL byte", "Save the file as UTF-8", line)
     return text
 
 

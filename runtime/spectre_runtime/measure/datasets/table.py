@@ -82,7 +82,7 @@ def _without_known_names(lines: list[str], guesses: list[Layout]) -> Layout | No
     first = guesses[0]
     if regular := next((guess for guess in guesses if _is_regular(lines, guess)), None):
         return regular
-    if first.has_names and _widths(lines, first) - {1}:
+    if first.has_names and any(width > 1 for width in _widths(lines, first)):
         return first
     headless = Layout(first.separator, [], first.header_line - 1, quoted=first.quoted)
     widths, name = _widths(lines, headless), first.header[0]

@@ -38,6 +38,10 @@ _NEEDED_COLUMNS = {
 _PUBLISHED_UNITS = {"inputlength": TIME_UNITS["ms"], "requesttokens": TIME_UNITS["s"]}
 _WHOLE_NUMBER = re.compile(r"(\d{1,20})(\.0{1,2})?")  # 1.000 may be a thousand
 _EXPONENT_FORM = re.compile(r"\d(\.\d+)?[eE]\+?\d{1,2}")
+# As spreadsheets write them: 1,374 or 1 374; 0,5; 16.11.2023
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,\s]\d{3})+")
+_DECIMAL_COMMA = re.compile(r"\d+,\d+")
+_DOTTED_DATE = re.compile(r"^(\d\d)\.(\d\d)\.(\d{4})")
 
 
 class TraceRequest(NamedTuple):
@@ -187,15 +191,20 @@ def _time_parser(
 
 def _number_or_date(value: object) -> float | datetime | None:
     text = str(value).strip()
+    if _DECIMAL_COMMA.fullmatch(text) and not _THOUSANDS.fullmatch(text):
+        text = text.replace(",", ".")
     with suppress(ValueError):
         return float(text) if abs(float(text)) < 1e20 else None  # not NaN either
     with suppress(ValueError):
-        return datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
+        text = _DOTTED_DATE.sub(r"\3-\2-\1", text).replace("/", "-")
+        return datetime.fromisoformat(text.removesuffix(" UTC"))
     return None
 
 
 def _tokens(value: object, column: str) -> int:
     text = str(value).strip()
+    if _THOUSANDS.fullmatch(text):
+        text = re.sub(r"\D", "", text)
     is_number = _WHOLE_NUMBER.fullmatch(text) or _EXPONENT_FORM.fullmatch(text)
     if not is_number or float(text) > MAX_TOKENS:
         remedy = f"Write a whole number up to {MAX_TOKENS}, with no separators"
