@@ -10,11 +10,10 @@ FOLDER_VARIABLE = "STANDIN_FOLDER"  # files there switch faults on, and receive 
 TIMED_VARIABLE = "STANDIN_TIMED"  # a `timed.Setup` as JSON
 
 
-def environment(folder, *first_on_path):
+def environment(folder):
     here = Path(__file__).parent
-    path = [*first_on_path, here, here.parent.parent]
     return {
-        "PYTHONPATH": ":".join(map(str, path)),
+        "PYTHONPATH": f"{here}:{here.parent.parent}",
         "TRITON_INTERPRET": "1",
         FOLDER_VARIABLE: str(folder),
     }

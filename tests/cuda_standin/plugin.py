@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-from importlib.util import find_spec
 
 import msgspec
 
@@ -27,6 +26,7 @@ def register():
     _replace_cuda(device)
     hooks |= {
         f"{_ENGINE}.startup.arguments.default_arguments": _keep_graphs,
+        f"{_ENGINE}.cpu.platform.hooks_for": _keep_tritons_recurrence,
         f"{_ENGINE}.passes.device.Stopwatch.__init__": _time_with_events,
         f"{_SGLANG}.model_executor.model_runner_components.cuda_graph_setup"
         ".capture_decode_graph": _capture_as_on_cuda,
@@ -40,8 +40,6 @@ def register():
     }
     for backend in ("chunked_backend.ChunkedSgmvLoRABackend", "triton_backend.TritonLoRABackend"):
         hooks[f"{_SGLANG}.lora.backend.{backend}.prepare_lora_batch"] = _without_pinned_memory
-    if find_spec(f"{_ENGINE}.cpu.families"):  # release 0.1.0 has none
-        hooks[f"{_ENGINE}.cpu.families.hooks_for"] = _keep_tritons_recurrence
     for target, hook in hooks.items():
         HookRegistry.register(target, hook, HookType.AROUND)
 
@@ -137,10 +135,9 @@ def _timed(folder, drafts, text):
     from tests.cuda_standin.trace import Moment, Trace
 
     setup = msgspec.json.decode(text, type=Setup)
-    gpu = (setup.gpus - 1) * drafts
     trace = Trace(folder, "drafter" if drafts else "target")
     costs = setup.drafter if drafts else setup.target
-    device = TimedDevice(Timeline(folder, gpu), trace, costs, setup.speed)
+    device = TimedDevice(Timeline(folder), trace, costs)
     sockets = "spectre_runtime.link.transport.sockets." + (
         "DrafterSocket" if drafts else "TargetSockets"
     )
@@ -161,19 +158,12 @@ def _timed(folder, drafts, text):
         f"{sockets}.send": send,
         f"{sockets}.receive": receive,
         f"{_ENGINE}.cpu.platform.CpuPlatform.post_load_model": look_tokens_up,
-        f"{_ENGINE}.passes.device.describe_device": lambda *_: Device("stand-in", (f"gpu{gpu}",)),
-        f"{_startup_check()}.time_passes": _time_every_size,
+        f"{_ENGINE}.passes.device.describe_device": lambda *_: Device("stand-in", ("gpu0",)),
+        f"{_ENGINE}.target.startup_check.StartupCheck.time_passes": _time_every_size,
         # Its kernel feeds attention, which these models do without.
         f"{_SGLANG}.mem_cache.kv_index_translator.KVIndexTranslator"
         ".pack_read_stream": lambda *_, **__: False,
     }
-
-
-def _startup_check():
-    """benchmarks/host_time.py also runs release 0.1.0, where the class has another name."""
-    if find_spec(f"{_ENGINE}.target.startup_check"):
-        return f"{_ENGINE}.target.startup_check.StartupCheck"
-    return f"{_ENGINE}.target.calibration.Trial"
 
 
 def _time_every_size(time_passes, check):

@@ -31,8 +31,6 @@ class ModelCosts(msgspec.Struct):
 class Setup(msgspec.Struct):
     target: ModelCosts
     drafter: ModelCosts
-    gpus: int
-    speed: float = 1.0  # everything above runs this many times as fast
 
 
 class Mark(NamedTuple):
@@ -40,9 +38,9 @@ class Mark(NamedTuple):
 
 
 class TimedDevice:
-    def __init__(self, timeline, trace, costs, speed):
+    def __init__(self, timeline, trace, costs):
         self._timeline, self._trace = timeline, trace
-        self._costs, self._curve, self._seconds = costs, Curve(costs.pass_ms), 1e-3 / speed
+        self._costs, self._curve = costs, Curve(costs.pass_ms)
         self._launched = self._done = 0.0
 
     def replaying(self):
@@ -67,12 +65,12 @@ class TimedDevice:
             return
         self.replaying()
         self._enqueue(tokens, lengths)
-        self.wait_for(Mark(self._launched + self._costs.eager_ms * self._seconds))
+        self.wait_for(Mark(self._launched + self._costs.eager_ms / 1e3))
 
     def _enqueue(self, tokens, lengths):
         ms = self._curve(tokens) + self._costs.context_ms * int(lengths.sum())
-        self._done = self._timeline.enqueue(self._launched, ms * self._seconds)
-        self._trace.note(Moment.PASS_BEGINS, self._done - ms * self._seconds)
+        self._done = self._timeline.enqueue(self._launched, ms / 1e3)
+        self._trace.note(Moment.PASS_BEGINS, self._done - ms / 1e3)
         self._trace.note(Moment.PASS_ENDS, self._done)
 
 
@@ -84,9 +82,9 @@ def lookup_model(device, vocabulary, drafts):
     ordinary = vocabulary - FIRST_TOKEN
     right = torch.randint(ordinary, (_CONTEXTS, 1), generator=random)
     choices = FIRST_TOKEN + (right + torch.arange(3)) % ordinary  # the right token, and two others
-    luck = torch.rand(_CONTEXTS, 1, generator=random) * drafts
-    wrong = torch.where(luck < (1 + AGREEMENT) / 2, choices[:, [1, 0]], choices[:, 1:])
-    best_two = torch.where(luck < AGREEMENT, choices[:, :2], wrong)
+    draw = torch.rand(_CONTEXTS, 1, generator=random) * drafts
+    wrong = torch.where(draw < (1 + AGREEMENT) / 2, choices[:, [1, 0]], choices[:, 1:])
+    best_two = torch.where(draw < AGREEMENT, choices[:, :2], wrong)
     scores = torch.tensor([[24.0, 20.4]])
 
     def forward(input_ids, positions, batch, **_):

@@ -9,8 +9,8 @@ _BUSY_UNTIL = struct.Struct("d")
 
 
 class Timeline:
-    def __init__(self, folder, gpu):
-        self._file = Path(folder, f"gpu{gpu}").open("a+b")  # noqa: SIM115
+    def __init__(self, folder):
+        self._file = Path(folder, "timeline").open("a+b")  # noqa: SIM115
         self._file.truncate(_BUSY_UNTIL.size)
         self._state = mmap.mmap(self._file.fileno(), _BUSY_UNTIL.size)
 

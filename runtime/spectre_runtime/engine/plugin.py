@@ -6,7 +6,7 @@ They act only in those that spectre starts, and in those that SPECTRE_DRAFT_LIST
 import os
 import traceback
 
-from spectre_runtime.engine.startup.cpu_process import prepare_cpu_process
+from spectre_runtime.engine.cpu.process import prepare_cpu_process
 from spectre_runtime.engine.startup.fatal import REINSTALL, fatal
 from spectre_runtime.worker_spec import LISTEN_VARIABLE, DrafterSpec, current_spec
 

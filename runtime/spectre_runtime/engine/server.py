@@ -3,13 +3,10 @@
 import gc
 import os
 import sys
-from importlib import import_module
-from typing import Any
 
 from spectre_runtime.engine import plugin
-from spectre_runtime.engine.cpu.threads import prepare_pinning
+from spectre_runtime.engine.cpu.process import prepare_cpu_process, prepare_pinning
 from spectre_runtime.engine.startup.arguments import default_arguments
-from spectre_runtime.engine.startup.cpu_process import prepare_cpu_process
 from spectre_runtime.engine.startup.fatal import announce, fatal
 from spectre_runtime.worker_spec import (
     ADMIN_API_KEY_VARIABLE,
@@ -46,32 +43,28 @@ def main() -> None:
         server_args.api_key = api_key
     if admin_api_key := os.environ.pop(ADMIN_API_KEY_VARIABLE, None):
         server_args.admin_api_key = admin_api_key
-    _choose_parsers(server_args)
-    if isinstance(spec, TargetSpec | DrafterSpec):
-        from sglang.srt.entrypoints.http_server import app
 
-        from spectre_runtime.engine.http import request_checks, routes
+    from sglang.srt.entrypoints.http_server import app
 
-        request_checks.answer_bad_input_with_400(app)
-        routes.add_cut_route()
-        if isinstance(spec, TargetSpec):
-            routes.add_routes(spec)
-    import_module("sglang.srt.entrypoints.http_server")
-    gc.freeze()
-    gc.enable()
-    try:
-        run_server(server_args)
-    finally:
-        kill_process_tree(os.getpid(), include_parent=False)
-
-
-def _choose_parsers(server_args: Any) -> None:
     from spectre_runtime.engine.startup.parsers import choose_parsers
 
     parsers = choose_parsers(server_args)
     server_args.tool_call_parser = parsers.tool_call
     server_args.reasoning_parser = parsers.reasoning
     announce(parsers.describe())
+    if isinstance(spec, TargetSpec | DrafterSpec):
+        from spectre_runtime.engine.http import request_checks, routes
+
+        request_checks.answer_bad_input_with_400(app)
+        routes.add_cut_route()
+        if isinstance(spec, TargetSpec):
+            routes.add_routes(spec)
+    gc.freeze()
+    gc.enable()
+    try:
+        run_server(server_args)
+    finally:
+        kill_process_tree(os.getpid(), include_parent=False)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def register():
         "spectre_runtime.engine.drafter.service.DraftService._recent_longest_step": be_awaited,
         "spectre_runtime.link.protocol.peer.Peer.timed_step": report_even_steps,
         "spectre_runtime.engine.cpu.attention.CpuAttention.init_forward_metadata": see_too_far,
-        "spectre_runtime.engine.cpu.gated_delta._verify": stride_by_the_width,
+        "spectre_runtime.engine.cpu.gated_delta._LayerPass.verify": stride_by_the_width,
         "socket.getaddrinfo": resolve_from_file,
         "multiprocessing.set_start_method": spawn_as_on_a_gpu,
     }
@@ -104,18 +104,17 @@ def see_too_far(original, backend, batch):
     original(backend, batch)
 
 
-def stride_by_the_width(original, layer, states, slots, batch, *inputs):
+def stride_by_the_width(original, layer):
     """As a kernel does that takes the scratch to be as narrow as the pass."""
     if (FOLDER / "stride").exists():
-        scratch, width = states.intermediate_ssm, batch.spec_info.draft_token_num
-        packed = scratch.flatten(0, 1)[: len(slots) * width].unflatten(0, (-1, width))
-        states = SimpleNamespace(
-            conv=states.conv,
-            temporal=states.temporal,
-            intermediate_conv_window=states.intermediate_conv_window,
-            intermediate_ssm=packed,
+        scratch, width = layer.states.intermediate_ssm, layer.batch.spec_info.draft_token_num
+        layer.states = SimpleNamespace(
+            intermediate_conv_window=layer.states.intermediate_conv_window,
+            intermediate_ssm=scratch.flatten(0, 1)[: len(layer.slots) * width].unflatten(
+                0, (-1, width)
+            ),
         )
-    return original(layer, states, slots, batch, *inputs)
+    return original(layer)
 
 
 def garble_eight_bits(original, platform, model):

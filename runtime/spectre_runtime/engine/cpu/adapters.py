@@ -16,8 +16,6 @@ class _Unpinned(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is torch.Tensor.pin_memory:
-            return args[0]
         return func(*args, **{k: v for k, v in (kwargs or {}).items() if k != "pin_memory"})
 
 

@@ -216,11 +216,8 @@ class CpuAttention(AttentionBackend):
             keys, values = self.token_to_kv_pool.get_kv_buffer(layer.layer_id)
             reach = self._reach(layer)
             is_plain = reach == _EVERYTHING and sinks is None and not layer.logit_cap
-            self._layers[layer.layer_id] = (
-                by_head(keys),
-                by_head(values),
-                None if is_plain else reach,
-            )
+            special = None if is_plain else reach
+            self._layers[layer.layer_id] = by_head(keys), by_head(values), special
         keys, values, special = self._layers[layer.layer_id]
         if k is not None and v is not None:
             slots = special.translate(self._slots) if special and special.translate else self._slots

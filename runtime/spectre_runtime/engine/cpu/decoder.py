@@ -48,10 +48,8 @@ class _Layer:
         self._qk_norms = [
             _norm(getattr(attention, n)) for n in ("q_norm", "k_norm") if hasattr(attention, n)
         ]
-        self._input_norm, self._mlp_norm = (
-            _norm(layer.input_layernorm),
-            _norm(layer.post_attention_layernorm),
-        )
+        self._input_norm = _norm(layer.input_layernorm)
+        self._mlp_norm = _norm(layer.post_attention_layernorm)
         self._qkv, self._out = linear(attention.qkv_proj), linear(attention.o_proj)
         self._gate_up, self._down = linear(mlp.gate_up_proj), linear(mlp.down_proj)
 

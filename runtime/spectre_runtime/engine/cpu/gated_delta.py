@@ -75,104 +75,89 @@ def _chunk(state: Tensor, inputs: _Inputs) -> Tensor:
     return output.transpose(1, 2) * q.shape[3] ** -0.5
 
 
-def _decode(
-    _: Callable[..., Any],
-    backend: GDNAttnBackend,
-    *,
-    layer: RadixLinearAttention,
-    forward_batch: ForwardBatch,
-    mixed_qkv: Tensor,
-    a: Tensor,
-    b: Tensor,
-    **__: Any,
-) -> Tensor:
-    states, slots = _states(backend, layer)
-    history = torch.cat([states.conv[0][slots], mixed_qkv[:, :, None]], 2)
-    state = states.temporal[slots].float()
-    output = _step(state, _inputs(layer, history, a, b), 0)
-    _store(states, slots, history[:, :, 1:], state)
-    if (tracked := forward_batch.mamba_track_mask) is not None:  # for the prefix cache
-        checkpoints = forward_batch.mamba_track_indices[tracked]
-        _store(states, checkpoints, history[tracked, :, 1:], state[tracked])
-    return output[None].to(mixed_qkv.dtype)
+class _LayerPass:
+    """One layer's part of a forward pass. It takes the arguments of SGLang's own backend."""
+
+    def __init__(
+        self,
+        backend: GDNAttnBackend,
+        layer: RadixLinearAttention,
+        forward_batch: ForwardBatch,
+        mixed_qkv: Tensor,
+        a: Tensor,
+        b: Tensor,
+        **_: Any,
+    ) -> None:
+        self.layer, self.batch, self.qkv, self.a, self.b = layer, forward_batch, mixed_qkv, a, b
+        self.states = backend.req_to_token_pool.mamba2_layer_cache(layer.layer_id)
+        self.slots = backend.forward_metadata.mamba_cache_indices.long()
+        self.conv, self.temporal = self.states.conv[0], self.states.temporal
+
+    def decode(self) -> Tensor:
+        history = torch.cat([self.conv[self.slots], self.qkv[:, :, None]], 2)
+        state = self.temporal[self.slots].float()
+        output = _step(state, _inputs(self.layer, history, self.a, self.b), 0)
+        self._store(self.slots, history[:, :, 1:], state)
+        if (tracked := self.batch.mamba_track_mask) is not None:  # for the prefix cache
+            checkpoints = self.batch.mamba_track_indices[tracked]
+            self._store(checkpoints, history[tracked, :, 1:], state[tracked])
+        return output[None]
+
+    def verify(self) -> Tensor:
+        count, width, kept = (
+            len(self.slots),
+            self.batch.spec_info.draft_token_num,
+            self.conv.shape[2],
+        )
+        history = torch.cat([self.conv[self.slots], self.qkv.reshape(count, width, -1).mT], 2)
+        inputs = _inputs(self.layer, history, self.a, self.b)
+        state, outputs = self.temporal[self.slots].float(), []
+        for position in range(width):
+            outputs.append(_step(state, inputs, position))
+            self.states.intermediate_ssm[:count, position] = state
+            window = history[:, :, position + 1 : position + 1 + kept]
+            self.states.intermediate_conv_window[0][:count, position] = window
+        return torch.stack(outputs, 1).flatten(0, 1)[None]
+
+    def prefill(self) -> Tensor:
+        """A sequence of which the prefix cache wants a checkpoint goes in two parts."""
+        batch, kept, outputs = self.batch, self.conv.shape[2], []
+        tracked, aligned = batch.mamba_track_mask, batch.mamba_track_aligned_lens()
+        for row, (first, last) in enumerate(pairwise([0, *accumulate(batch.extend_seq_lens_cpu)])):
+            slot = self.slots[row : row + 1]
+            parts = [(first, last, slot)]
+            if aligned is not None and tracked is not None and tracked[row]:
+                edge = first + int(aligned[row])
+                parts = [(first, edge, batch.mamba_track_indices[row, None]), (edge, last, slot)]
+            history, state = self.conv[slot], self.temporal[slot].float()
+            for start, end, destination in parts:
+                for at in range(start, end, _CHUNK):
+                    span = slice(at, min(at + _CHUNK, end))
+                    history = torch.cat([history[:, :, -kept:], self.qkv[None, span].mT], 2)
+                    inputs = _inputs(self.layer, history, self.a[span], self.b[span])
+                    outputs.append(_chunk(state, inputs))
+                self._store(destination, history[:, :, -kept:], state)
+        return torch.cat(outputs, 1)
+
+    def _store(self, slots: Tensor, conv: Tensor, temporal: Tensor) -> None:
+        self.conv[slots] = conv.to(self.conv.dtype)
+        self.temporal[slots] = temporal.to(self.temporal.dtype)
 
 
-def _extend(
-    _: Callable[..., Any],
-    backend: GDNAttnBackend,
-    *,
-    layer: RadixLinearAttention,
-    forward_batch: ForwardBatch,
-    mixed_qkv: Tensor,
-    a: Tensor,
-    b: Tensor,
-    **__: Any,
-) -> Tensor:
-    run = _verify if forward_batch.forward_mode.is_target_verify() else _prefill
-    return run(layer, *_states(backend, layer), forward_batch, mixed_qkv, a, b).to(mixed_qkv.dtype)
+def _decode(_: Callable[..., Any], backend: GDNAttnBackend, **inputs: Any) -> Tensor:
+    layer = _LayerPass(backend, **inputs)
+    return layer.decode().to(layer.qkv.dtype)
 
 
-def _verify(
-    layer: RadixLinearAttention,
-    states: MambaPool.State,
-    slots: Tensor,
-    batch: ForwardBatch,
-    mixed_qkv: Tensor,
-    a: Tensor,
-    b: Tensor,
-) -> Tensor:
-    count, width, kept = len(slots), batch.spec_info.draft_token_num, states.conv[0].shape[2]
-    history = torch.cat([states.conv[0][slots], mixed_qkv.reshape(count, width, -1).mT], 2)
-    inputs, state, outputs = _inputs(layer, history, a, b), states.temporal[slots].float(), []
-    for position in range(width):
-        outputs.append(_step(state, inputs, position))
-        states.intermediate_ssm[:count, position] = state
-        window = history[:, :, position + 1 : position + 1 + kept]
-        states.intermediate_conv_window[0][:count, position] = window
-    return torch.stack(outputs, 1).flatten(0, 1)[None]
-
-
-def _prefill(
-    layer: RadixLinearAttention,
-    states: MambaPool.State,
-    slots: Tensor,
-    batch: ForwardBatch,
-    mixed_qkv: Tensor,
-    a: Tensor,
-    b: Tensor,
-) -> Tensor:
-    """A sequence of which the prefix cache wants a checkpoint goes in two parts."""
-    kept, outputs = states.conv[0].shape[2], []
-    tracked, aligned = batch.mamba_track_mask, batch.mamba_track_aligned_lens()
-    for number, (first, last) in enumerate(pairwise([0, *accumulate(batch.extend_seq_lens_cpu)])):
-        slot = slots[number : number + 1]
-        parts = [(first, last, slot)]
-        if aligned is not None and tracked is not None and tracked[number]:
-            edge = first + int(aligned[number])
-            parts = [(first, edge, batch.mamba_track_indices[number, None]), (edge, last, slot)]
-        history, state = states.conv[0][slot], states.temporal[slot].float()
-        for start, end, destination in parts:
-            for at in range(start, end, _CHUNK):
-                span = slice(at, min(at + _CHUNK, end))
-                history = torch.cat([history[:, :, -kept:], mixed_qkv[None, span].mT], 2)
-                outputs.append(_chunk(state, _inputs(layer, history, a[span], b[span])))
-            _store(states, destination, history[:, :, -kept:], state)
-    return torch.cat(outputs, 1)
-
-
-def _states(backend: GDNAttnBackend, layer: RadixLinearAttention) -> tuple[MambaPool.State, Tensor]:
-    slots = backend.forward_metadata.mamba_cache_indices.long()
-    return backend.req_to_token_pool.mamba2_layer_cache(layer.layer_id), slots
-
-
-def _store(states: MambaPool.State, slots: Tensor, conv: Tensor, temporal: Tensor) -> None:
-    states.conv[0][slots] = conv.to(states.conv[0].dtype)
-    states.temporal[slots] = temporal.to(states.temporal.dtype)
+def _extend(_: Callable[..., Any], backend: GDNAttnBackend, **inputs: Any) -> Tensor:
+    layer = _LayerPass(backend, **inputs)
+    output = layer.verify() if layer.batch.forward_mode.is_target_verify() else layer.prefill()
+    return output.to(layer.qkv.dtype)
 
 
 def _commit(
     _: Callable[..., None],
-    states: MambaPool.State,
+    states: MambaPool.SpeculativeState,
     slots: Tensor,
     positions: Tensor,
     checkpoint_slots: Tensor | None,

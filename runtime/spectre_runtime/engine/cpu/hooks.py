@@ -56,10 +56,6 @@ def _write_slots(
     table[rows.repeat_interleave(counts), columns] = slots.to(table.dtype)
 
 
-def _last_slots(_: Callable[..., Any], *args: Any) -> torch.Tensor:
-    return get_last_loc_torch(*args)
-
-
 def _soft_cap(_: Callable[..., Any], logits: torch.Tensor, cap: float) -> torch.Tensor:
     return logits.div_(cap).tanh_().mul_(cap)
 
@@ -95,7 +91,7 @@ def _once_listening(original: Callable[..., None], server_args: ServerArgs) -> N
 HOOKS: Hooks = {
     Seam.KV_COPY_WARMUP: _skip_kv_copy_warmup,
     Seam.WRITE_SLOTS: _write_slots,
-    Seam.LAST_SLOTS: _last_slots,
+    Seam.LAST_SLOTS: lambda _, *args: get_last_loc_torch(*args),
     Seam.SOFT_CAP_LOGITS: _soft_cap,
     Seam.CHECK_MODEL_ARGUMENTS: _accept_our_backend,
     Seam.SET_UP_ENVIRONMENT: _fork_workers,

@@ -1,14 +1,17 @@
 """An SGLang platform for CPUs. SGLang's own CPU engine needs kernels built for it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
+from torch import Tensor
 
-from spectre_runtime.engine.cpu.threads import pin_scheduler
+from spectre_runtime.engine.cpu.process import pin_scheduler
 from spectre_runtime.engine.sglang_api.hook_registry import install_hooks
+from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 from spectre_runtime.engine.startup.arguments import ALGORITHM, CPU_ATTENTION
 
 
@@ -35,9 +38,27 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
     def post_load_model(self, model: Any) -> None:
         # SGLang's layers ask for the platform as they are imported.
-        from spectre_runtime.engine.cpu.families import hooks_for
         from spectre_runtime.engine.cpu.weights import optimize
 
         install_hooks(hooks_for(model))
         optimize(model)
         pin_scheduler()
+
+
+def hooks_for(model: Any) -> Hooks:
+    """Those that only some models need. Their modules take long to import."""
+    layers = {type(module).__name__ for module in model.modules()}
+    hooks: Hooks = {}
+    if "RadixLinearAttention" in layers:
+        from spectre_runtime.engine.cpu import gated_delta
+
+        hooks |= gated_delta.HOOKS
+    if "Qwen2MoeSparseMoeBlock" in layers:
+        hooks[Seam.ADD_SHARED_EXPERT] = _add_shared_expert
+    return hooks
+
+
+def _add_shared_expert(
+    _: Callable[..., Any], hidden: Tensor, gate: Tensor, shared: Tensor, routed: Tensor
+) -> None:
+    routed.addcmul_(shared, (hidden @ gate).sigmoid()[:, None])

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 
 from spectre_runtime.engine.cpu.decoder import install_fast_forward, restore_forward
 from spectre_runtime.engine.cpu.int8 import int8_copy
 from spectre_runtime.engine.cpu.packing import pack_model, unpack_model
-from spectre_runtime.engine.cpu.threads import one_thread
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 from spectre_runtime.worker_spec import DrafterSpec, current_spec
 
@@ -16,8 +16,13 @@ from spectre_runtime.worker_spec import DrafterSpec, current_spec
 def optimize(model: Any) -> None:
     spec = current_spec()
     if isinstance(spec, DrafterSpec) and spec.int8_drafts:
-        with one_thread():
+        # Many small steps while another model loads: threads would mostly wait for a core.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
             model.spectre_int8 = int8_copy(model)
+        finally:
+            torch.set_num_threads(threads)
     pack_model(model)
     install_fast_forward(model)
 

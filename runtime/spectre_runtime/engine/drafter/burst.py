@@ -172,5 +172,6 @@ class PreparedBurst:
 
 
 def _guesses(fetched: numpy.ndarray) -> list[list[Guess]]:
-    tokens, chances = fetched[..., :TOP_K].astype(int).tolist(), fetched[..., TOP_K:].tolist()
-    return [list(map(Guess, *pair)) for pair in zip(tokens, chances, strict=True)]
+    tokens = fetched[..., :TOP_K].astype(int).tolist()
+    probabilities = fetched[..., TOP_K:].tolist()
+    return [list(map(Guess, *pair)) for pair in zip(tokens, probabilities, strict=True)]

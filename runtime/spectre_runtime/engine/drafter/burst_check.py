@@ -8,7 +8,7 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 
 from spectre_runtime.engine.drafter.burst import BurstRunner, PreparedBurst
 from spectre_runtime.engine.drafter.kv import DraftKvCache
-from spectre_runtime.engine.startup.fast_paths import MismatchError, tolerance
+from spectre_runtime.engine.startup.fast_paths import mismatch
 from spectre_runtime.link.protocol.model import Guess
 
 _STEPS = 3
@@ -67,14 +67,14 @@ def _compare(
     rows: list[int],
     cached_lens: list[int],
     new: list[list[int]],
-    lines: list[list[Guess]],
+    guesses: list[list[Guess]],
 ) -> None:
     """The last step's choice rests on the tokens, positions and KV of all the steps before it."""
-    fed = [n + [g.tokens[0] for g in line[:-1]] for n, line in zip(new, lines, strict=True)]
+    fed = [n + [g.tokens[0] for g in own[:-1]] for n, own in zip(new, guesses, strict=True)]
     expected = kv.extend(rows, cached_lens, fed).float().log_softmax(-1).cpu()
-    for logprobs, line in zip(expected, lines, strict=True):
-        ours = torch.tensor(line[-1].probabilities).log().clamp(min=_MIN_LOGPROB)
-        of_our_tokens = logprobs[list(line[-1].tokens)].clamp(min=_MIN_LOGPROB)
+    for logprobs, (*_, last) in zip(expected, guesses, strict=True):
+        ours = torch.tensor(last.probabilities).log().clamp(min=_MIN_LOGPROB)
+        of_our_tokens = logprobs[list(last.tokens)].clamp(min=_MIN_LOGPROB)
         error = float((ours - of_our_tokens).abs().mean() / logprobs.std())
-        if not error <= (allowed := tolerance(runner)):
-            raise MismatchError("their graph disagrees with ordinary decoding", error, allowed)
+        if figures := mismatch(runner, error):
+            raise RuntimeError(f"their graph disagrees with ordinary decoding {figures}")

@@ -1,12 +1,13 @@
 """Where drafting enters an ordinary SGLang scheduler."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from sglang.srt.managers.schedule_batch import NextBatchPlan, ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
 
-from spectre_runtime.engine.drafter import status
+from spectre_runtime.engine.drafter import status, window_heads
 from spectre_runtime.engine.drafter.service import DraftService
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 from spectre_runtime.link.transport.drain_socket import ask_to_drain
@@ -42,7 +43,7 @@ def _idle_unless_drafting(original: Callable[..., None], scheduler: Scheduler) -
 
 
 def _sleep_unless_drafting(original: Callable[..., None], scheduler: Scheduler) -> None:
-    if _service and _service.model.held_rows and scheduler.idle_sleeper is not None:
+    if _service and _service.cache.held_rows and scheduler.idle_sleeper is not None:
         _service.draft_while_idle()
     else:
         original(scheduler)
@@ -54,12 +55,9 @@ def _flush(original: Callable[..., bool], scheduler: Scheduler, *args: Any, **kw
     return original(scheduler, *args, **kwargs)
 
 
-def _held_tokens(original: Callable[..., int], observer: object) -> int:
-    return original(observer) + (_service.model.held_tokens if _service else 0)
-
-
-def _held_rows(original: Callable[..., int], observer: object) -> int:
-    return original(observer) + (_service.model.held_rows if _service else 0)
+def _with_held(counter: str, original: Callable[..., int], observer: object) -> int:
+    """So that SGLang's check for leaks adds up."""
+    return original(observer) + (getattr(_service.cache, counter) if _service else 0)
 
 
 def _drain_at_once(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -75,10 +73,6 @@ def _finish_drain(original: Callable[..., Any], *args: Any) -> Any:
     return original(*args)
 
 
-def _held_states(original: Callable[..., int], observer: object) -> int:
-    return original(observer) + (_service.model.cache.held_states if _service else 0)
-
-
 HOOKS: Hooks = {
     Seam.SCHEDULER_INIT: _start,
     Seam.NEXT_BATCH: _schedule,
@@ -87,9 +81,9 @@ HOOKS: Hooks = {
     Seam.FLUSH_CACHE: _flush,
     Seam.ON_SIGTERM: _drain_at_once,
     Seam.SHUT_DOWN: _finish_drain,
-    # So that SGLang's check for leaks adds up.
-    Seam.SESSION_HELD_TOKENS: _held_tokens,
-    Seam.SESSION_HELD_ROWS: _held_rows,
+    Seam.SESSION_HELD_TOKENS: partial(_with_held, "held_tokens"),
+    Seam.SESSION_HELD_ROWS: partial(_with_held, "held_rows"),
+    Seam.SESSION_HELD_STATES: partial(_with_held, "held_states"),
     **status.HOOKS,
-    Seam.SESSION_HELD_STATES: _held_states,
+    **window_heads.HOOKS,
 }

@@ -4,7 +4,8 @@
 `recurrent.py` has the other implementation.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -174,3 +175,16 @@ class DraftKvCache:
                 self.held_tokens += tokens
                 return True
         return False
+
+
+@contextmanager
+def forward_stream(scheduler: Scheduler, waited_for: bool = True) -> Iterator[None]:
+    """Orders work after the scheduler's writes and any pass for its own requests."""
+    if scheduler.device == "cpu" or not scheduler.enable_overlap:
+        yield
+        return
+    with scheduler.forward_stream_ctx:
+        scheduler.forward_stream.wait_stream(scheduler.schedule_stream)
+        yield
+    if waited_for:  # by the host, before the scheduler goes on, so that needs no barrier
+        scheduler.tp_worker.model_runner.shared_read_done_event = None

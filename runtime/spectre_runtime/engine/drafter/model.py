@@ -10,10 +10,9 @@ from sglang.srt.runtime_context import get_exec
 
 from spectre_runtime.engine.drafter.burst import BurstRunner, PreparedBurst
 from spectre_runtime.engine.drafter.burst_check import check_bursts
-from spectre_runtime.engine.drafter.kv import DraftKvCache, DraftSequence
+from spectre_runtime.engine.drafter.kv import DraftKvCache, DraftSequence, forward_stream
 from spectre_runtime.engine.drafter.recurrent import RecurrentDraftCache
 from spectre_runtime.engine.drafter.step_graphs import MAX_BURST_STEPS, StepGraphs, top_tokens
-from spectre_runtime.engine.drafter.streams import forward_stream
 from spectre_runtime.engine.passes.device import Stopwatch, to_device
 from spectre_runtime.engine.passes.graphs import has_graphs
 from spectre_runtime.engine.passes.pools import state_table
@@ -34,15 +33,11 @@ _MAX_REREAD_TOKENS = 1 << 17
 
 
 class SglangDraftModel:
-    def __init__(self, scheduler: Scheduler, kv_share: float, fast_paths: bool = True) -> None:
+    def __init__(self, scheduler: Scheduler, kv_share: float, fast_paths: bool) -> None:
         self.cache = cache = _new_cache(scheduler, kv_share)
         self.open, self.fork, self.promote = cache.open, cache.fork, cache.promote
         self.truncate, self.close, self.reserve = cache.truncate, cache.close, cache.reserve
-        self.give_back, self.kv_cap, self.max_guesses = (
-            cache.give_back,
-            cache.kv_cap,
-            cache.max_guesses,
-        )
+        self.kv_cap, self.max_guesses = cache.kv_cap, cache.max_guesses
         self._device = scheduler.device
         self._forward_stream = partial(forward_stream, scheduler)
         self._runner = scheduler.tp_worker.model_runner
@@ -64,20 +59,10 @@ class SglangDraftModel:
                     self._use_bursts()
             self.most_sequences = min(self.most_sequences, self._max_rows)
 
-    @property
-    def held_rows(self) -> int:
-        return self.cache.held_rows
-
-    @property
-    def held_tokens(self) -> int:
-        return self.cache.held_tokens
-
     def run(self, feeds: Sequence[Feed], steps: int) -> tuple[list[list[Guess]], float]:
         self.cache.write_table()
-        rows, cached_lens = (
-            [feed.cache.row for feed in feeds],
-            [feed.cache.length for feed in feeds],
-        )
+        rows = [feed.cache.row for feed in feeds]
+        cached_lens = [feed.cache.length for feed in feeds]
         tokens = [feed.tokens for feed in feeds]
         if max(map(max, tokens)) >= self.vocabulary:
             # The target's vocabulary may be larger than ours. The protocol keeps the real id.
@@ -146,9 +131,7 @@ class SglangDraftModel:
         ]
         self.cache.extend(*zip(*behind, strict=True))
         stopwatch.stop()
-        cached_lens = [
-            cached_len + len(new) - 1 for cached_len, new in zip(cached_lens, tokens, strict=True)
-        ]
+        cached_lens = _lengths_after(cached_lens, tokens, -1)
         guesses, seconds = bursts.run(rows, cached_lens, [new[-1:] for new in tokens], steps)
         return guesses, seconds + stopwatch.seconds()
 
@@ -159,15 +142,12 @@ class SglangDraftModel:
         best = [top_tokens(self._feed(rows, cached_lens, tokens))]
         for step in range(1, steps):
             self._protect_host_plan()
-            grown = [
-                cached_len + len(new) + step
-                for cached_len, new in zip(cached_lens, tokens, strict=True)
-            ]
+            grown = _lengths_after(cached_lens, tokens, step)
             best.append(top_tokens(self._decode(rows, grown, best[-1].indices[:, 0])))
         stopwatch.stop()
         chosen = torch.stack([top.indices for top in best], 1).tolist()
-        chances = torch.stack([top.values for top in best], 1).nan_to_num().tolist()
-        guesses = [list(map(Guess, *pair)) for pair in zip(chosen, chances, strict=True)]
+        probabilities = torch.stack([top.values for top in best], 1).nan_to_num().tolist()
+        guesses = [list(map(Guess, *pair)) for pair in zip(chosen, probabilities, strict=True)]
         return guesses, stopwatch.seconds()
 
     def _feed(
@@ -180,11 +160,8 @@ class SglangDraftModel:
         # A few tokens of one sequence go in as rows of a decode batch, which replays its graph.
         # Each layer stores the KV of all rows before any row attends.
         repeated = [row for row, count in zip(rows, counts, strict=True) for _ in range(count)]
-        lengths = [
-            cached_len + i + 1
-            for cached_len, n in zip(cached_lens, counts, strict=True)
-            for i in range(n)
-        ]
+        spans = zip(cached_lens, counts, strict=True)
+        lengths = [cached + i + 1 for cached, count in spans for i in range(count)]
         flat = to_device([token for new in tokens for token in new], self._device)
         logits = self._decode(repeated, lengths, flat)
         if len(repeated) == len(rows):
@@ -214,11 +191,13 @@ def _new_cache(scheduler: Scheduler, share: float) -> DraftKvCache:
     return DraftKvCache(scheduler, share)
 
 
+def _lengths_after(cached_lens: list[int], tokens: list[list[int]], more: int = 0) -> list[int]:
+    return [cached + len(new) + more for cached, new in zip(cached_lens, tokens, strict=True)]
+
+
 def _fits_graphs(bursts: BurstRunner, cached_lens: list[int], tokens: list[list[int]]) -> bool:
     if bursts.graphs.is_sequential:  # each token is a replay
         return max(map(len, tokens)) <= MAX_BURST_STEPS
-    reread = sum(
-        (cached_len + len(new)) * (len(new) - 1)
-        for cached_len, new in zip(cached_lens, tokens, strict=True)
-    )
+    spans = zip(_lengths_after(cached_lens, tokens), tokens, strict=True)
+    reread = sum(length * (len(new) - 1) for length, new in spans)
     return reread <= _MAX_REREAD_TOKENS and sum(map(len, tokens)) <= bursts.max_tokens

@@ -14,8 +14,7 @@ from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
 
-from spectre_runtime.engine.drafter.kv import DraftKvCache, DraftSequence
-from spectre_runtime.engine.drafter.streams import forward_stream
+from spectre_runtime.engine.drafter.kv import DraftKvCache, DraftSequence, forward_stream
 from spectre_runtime.engine.passes.device import to_device
 
 CHECKPOINTS = 8
@@ -34,7 +33,7 @@ class RecurrentDraftCache(DraftKvCache):
         self._rings = torch.zeros(shape, dtype=torch.int64, device=self._device)
         # The most that SGLang takes for one running request, its cached checkpoints included.
         self._slots_per_row = self._runner.kv_cache_configurator._calculate_mamba_ratio()
-        self._unpromised_slots = table.mamba_pool.size - self._slots_per_row * table.size
+        self._spare_slots = table.mamba_pool.size - self._slots_per_row * table.size
         self._blocked_rows: list[int] = []
         self.max_held_rows = max(self.max_held_rows, self._rows_for(1))
 
@@ -109,8 +108,8 @@ class RecurrentDraftCache(DraftKvCache):
 
     def _rows_for(self, sequences: int) -> int:
         """SGLang admits a request for each free row, and fails if it then finds no state slots."""
-        promised = sequences * CHECKPOINTS - self._unpromised_slots
-        return max(sequences, -(-promised // self._slots_per_row))
+        needed = sequences * CHECKPOINTS - self._spare_slots
+        return max(sequences, -(-needed // self._slots_per_row))
 
     def _block_rows(self, sequences: int) -> bool:
         """Holds the further rows whose share of the state pool these sequences take."""

@@ -3,6 +3,7 @@
 import os
 import secrets
 import time
+from types import SimpleNamespace
 
 import zmq
 from sglang.srt.managers.schedule_batch import NextBatchPlan, ScheduleBatch
@@ -30,12 +31,14 @@ _LONGEST_STEP_HALF_LIFE_S = 10.0
 _SPINS = 64  # polls of the link for each poll of the server's own requests
 _HOUSEKEEPING_S = 1.0  # as often as an idle SGLang wakes
 _DRAIN_POLL_S = 0.001
+_DRAFTING = SimpleNamespace(reqs=(), batch_size=lambda: 0)  # where the watchdog expects a batch
 
 
 class DraftService:
     def __init__(self, scheduler: Scheduler, spec: DrafterSpec) -> None:
         self._scheduler = scheduler
-        self.model = model = SglangDraftModel(scheduler, spec.draft_kv_share, spec.fast_paths)
+        model = SglangDraftModel(scheduler, spec.draft_kv_share, spec.fast_paths)
+        self.cache = model.cache
         identity = Identity(
             instance=secrets.randbits(60),
             model=spec.model[-256:],
@@ -86,13 +89,13 @@ class DraftService:
             self._stats.record_load(self._load())
         self._draft()
         self._native_delay = time.monotonic() - now
-        scheduler, model = self._scheduler, self.model
+        scheduler = self._scheduler
         needed = scheduler.page_size * (running.batch_size() + len(scheduler.waiting_queue))
         if scheduler.chunked_req is not None:
             needed += scheduler.chunked_prefill_size
-        while model.held_tokens and self._free_tokens() < needed and self._shed():
+        while self.cache.held_tokens and self._free_tokens() < needed and self._shed():
             running.batch_is_full = False
-        if model.give_back():
+        if self.cache.give_back():
             running.batch_is_full = False
 
     def after_scheduling(self, plan: NextBatchPlan) -> None:
@@ -112,10 +115,9 @@ class DraftService:
 
         Returns when the server's own work arrives, and now and then for its housekeeping.
         """
-        assert self._scheduler.idle_sleeper is not None
         poller, until = self._scheduler.idle_sleeper.poller, time.monotonic() + _HOUSEKEEPING_S
         # Housekeeping follows a step if it can, so that the target is busy meanwhile.
-        while self.model.held_rows and self._last_step < until:
+        while self.cache.held_rows and self._last_step < until:
             now = time.monotonic()
             if now > until + _HOUSEKEEPING_S:
                 return
@@ -136,7 +138,7 @@ class DraftService:
 
     def forget_everything(self) -> None:
         self._end.forget_requests()
-        self.model.give_back(everything=True)
+        self.cache.give_back(everything=True)
 
     def _draft(self, max_polls: int = 1) -> None:
         """`max_polls`: how often to poll for frames before giving up."""
@@ -202,8 +204,8 @@ class DraftService:
         self._end.outbox.clear()
 
     def _shed(self) -> bool:
-        freed = self.model.give_back(everything=True) or self._end.shed()
-        self.model.give_back(everything=True)
+        freed = self.cache.give_back(everything=True) or self._end.shed()
+        self.cache.give_back(everything=True)
         self._reply()
         return freed
 
@@ -226,25 +228,13 @@ class DraftService:
             native_running=sum(not req.finished() for req in scheduler.running_batch.reqs),
             native_queued=len(scheduler.waiting_queue),
             native_tokens_per_s=self._native_tokens.per_second(now),
-            native_kv_tokens=max(0, kv_tokens_in_use(scheduler) - self.model.held_tokens),
+            native_kv_tokens=max(0, kv_tokens_in_use(scheduler) - self.cache.held_tokens),
             native_time_share=min(1.0, self._native_time.per_second(now)),
             draft_requests=sum(len(peer.streams) for peer in self._end.peers.values()),
-            draft_kv_tokens=self.model.held_tokens,
+            draft_kv_tokens=self.cache.held_tokens,
             draft_time_share=min(1.0, self._draft_time.per_second(now)),
             kv_capacity=scheduler.max_total_num_tokens,
             longest_step=self._recent_longest_step(now),
             bad_frames=self._end.bad_frames,
             native_step=self._native_step.get(0.0),
         )
-
-
-class _PlaceholderBatch:
-    """Stands where the watchdog expects a batch."""
-
-    reqs = ()
-
-    def batch_size(self) -> int:
-        return 0
-
-
-_DRAFTING = _PlaceholderBatch()

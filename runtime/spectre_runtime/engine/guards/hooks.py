@@ -19,16 +19,15 @@ from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 from spectre_runtime.worker_spec import DrafterSpec, current_spec
 
+Handler = Callable[..., Awaitable[None]]
+
 _released: set[str] = set()  # the kinds of GPU memory that are given up now
 
 logger = logging.getLogger(__name__)
 
 
 async def _release_memory(
-    original: Callable[..., Awaitable[None]],
-    manager: TokenizerManager,
-    obj: Any,
-    *args: Any,
+    original: Handler, manager: TokenizerManager, obj: Any, *args: Any
 ) -> None:
     spec = current_spec()
     if spec is None or spec.device == "cpu":
@@ -42,10 +41,7 @@ async def _release_memory(
 
 
 async def _resume_memory(
-    original: Callable[..., Awaitable[None]],
-    manager: TokenizerManager,
-    obj: Any,
-    *args: Any,
+    original: Handler, manager: TokenizerManager, obj: Any, *args: Any
 ) -> None:
     tags = set(obj.tags or GPU_MEMORY_ALL_TYPES)
     if held := sorted(tags - _released):
@@ -54,9 +50,7 @@ async def _resume_memory(
     await original(manager, obj, *args)
 
 
-async def _record_experts(
-    original: Callable[..., Awaitable[None]], manager: TokenizerManager
-) -> None:
+async def _record_experts(original: Handler, manager: TokenizerManager) -> None:
     if manager.config_value("expert_distribution_recorder_mode") is None:
         raise HTTPException(400, "Start the server with --expert-distribution-recorder-mode.")
     await original(manager)

@@ -11,12 +11,11 @@ from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req, ScheduleBatch
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
 from spectre_runtime.engine.http.request_checks import MAX_LOGIT
+from spectre_runtime.engine.sglang_api.hook_registry import install_hooks
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 
 Processor = Callable[[torch.Tensor, list[Any]], torch.Tensor]
 Row = tuple[Req, Any]  # a request and its `custom_params`
-
-_is_building_a_batch = False
 
 logger = logging.getLogger(__name__)
 
@@ -25,20 +24,13 @@ def _name_the_requests(
     original: Callable[..., SamplingBatchInfo], cls: type, batch: ScheduleBatch, *args: Any
 ) -> SamplingBatchInfo:
     """SGLang keeps this list in step with the batch, and hands each processor its rows of it."""
-    global _is_building_a_batch
-    _is_building_a_batch = True
-    try:
-        info = original(cls, batch, *args)
-    finally:
-        _is_building_a_batch = False
+    info = original(cls, batch, *args)
     if info.custom_params is not None:
         info.custom_params = list(zip(batch.reqs, info.custom_params, strict=True))
     return info
 
 
 def _contained(original: Callable[..., Processor], *args: Any) -> Processor:
-    if not _is_building_a_batch:  # the HTTP process loads one to look at its class
-        return original(*args)
     load = cache(lambda: original(*args))  # loading runs the client's code too
 
     def process(logits: torch.Tensor, rows: list[Row]) -> torch.Tensor:
@@ -58,7 +50,10 @@ def _contained(original: Callable[..., Processor], *args: Any) -> Processor:
     return process
 
 
-HOOKS: Hooks = {
-    Seam.NEW_SAMPLING_INFO: _name_the_requests,
-    Seam.LOAD_LOGIT_PROCESSOR: _contained,
-}
+def _in_the_scheduler(original: Callable[..., None], scheduler: object) -> None:
+    """Only there, since the HTTP process loads a processor to look at its class."""
+    install_hooks({Seam.LOAD_LOGIT_PROCESSOR: _contained})
+    original(scheduler)
+
+
+HOOKS: Hooks = {Seam.NEW_SAMPLING_INFO: _name_the_requests, Seam.INIT_WORKER: _in_the_scheduler}

@@ -1,4 +1,4 @@
-"""Who may change a server through spectre's routes, and how those routes read and reply."""
+"""A server's keys, who may use spectre's routes, and how those routes read and reply."""
 
 import os
 from collections.abc import Callable
@@ -53,4 +53,14 @@ def error_reply(error: SpectreError) -> Response:
     return json_reply({"error": str(error)}, 400 if isinstance(error, UsageError) else 409)
 
 
+def _without_keys(original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
+    """For SGLang's logs and server-info replies."""
+    settings = original(*args, **kwargs)
+    keys = {name: "<hidden>" for name in ("api_key", "admin_api_key") if settings.get(name)}
+    return settings | keys
+
+
+REDACTION_HOOKS: Hooks = dict.fromkeys(
+    (Seam.LOGGED_SERVER_ARGS, Seam.SERVER_INFO, Seam.RESOLVED_SERVER_ARGS), _without_keys
+)
 HOOKS: Hooks = {Seam.DECIDE_AUTH: _decide, Seam.HAS_FORCED_ADMIN_ROUTES: _needs_keys}

@@ -199,18 +199,14 @@ def _take_or_refuse(
     original: Callable[..., None], scheduler: Scheduler, request: Any, **options: Any
 ) -> None:
     """In the scheduler, for what depends on its state, such as a session's earlier turns."""
-    if reason := embeddings_refusal(scheduler.tp_worker.model_runner.model, request):
-        _refuse(scheduler, request, reason)
-        return
-    try:
-        original(scheduler, request, **options)
-    except (RuntimeError, ValueError, *_BAD_INPUT) as error:
-        _refuse(scheduler, request, _explained(error))
-
-
-def _refuse(scheduler: Scheduler, request: Any, message: str) -> None:
+    message = embeddings_refusal(scheduler.tp_worker.model_runner.model, request)
+    if message is None:
+        try:
+            return original(scheduler, request, **options)
+        except (RuntimeError, ValueError, *_BAD_INPUT) as error:
+            message = _explained(error)
     reason = FINISH_ABORT(message, HTTPStatus.BAD_REQUEST, "BadRequestError").to_json()
-    scheduler.send_abort_output(AbortReq(rid=request.rid, finished_reason=reason), request)
+    return scheduler.send_abort_output(AbortReq(rid=request.rid, finished_reason=reason), request)
 
 
 HOOKS: Hooks = {

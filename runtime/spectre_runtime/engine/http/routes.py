@@ -11,10 +11,11 @@ from sglang.srt.runtime_context import get_observability
 
 from spectre_runtime.client import COSTS_ROUTE, CUT_ROUTE, STATUS_ROUTE
 from spectre_runtime.consoles import Consoles
-from spectre_runtime.engine.http.admin import admin_route
+from spectre_runtime.engine.http.admin import admin_route, error_reply, json_reply
 from spectre_runtime.engine.http.attach_routes import add_attach_routes
-from spectre_runtime.engine.http.settings_routes import add_settings_routes, silent_reply
+from spectre_runtime.engine.http.settings_routes import SchedulerSilentError, add_settings_routes
 from spectre_runtime.engine.sglang_api.generation import fail_all_requests
+from spectre_runtime.errors import SpectreError
 from spectre_runtime.link.transport.status_socket import read_status
 from spectre_runtime.telemetry.devices.reader import DeviceSampler
 from spectre_runtime.telemetry.drafter.report import completed, read_report
@@ -34,6 +35,7 @@ def add_routes(spec: TargetSpec) -> None:
             snapshot.devices = sampler.sample(record.workers)
         return snapshot
 
+    app.add_exception_handler(SpectreError, lambda _, error: error_reply(error))
     _add_status_routes(snapshot)
     add_attach_routes(spec, consoles.ask)
     add_settings_routes(consoles.ask)
@@ -62,6 +64,9 @@ def add_cut_route() -> None:
 
 
 def _add_status_routes(snapshot: Callable[[], AnySnapshot | None]) -> None:
+    silent = {"error": "The scheduler does not answer."}
+    app.add_exception_handler(SchedulerSilentError, lambda *_: json_reply(silent, 503))
+
     @app.get(STATUS_ROUTE)
     def status() -> Response:
         current = snapshot()
@@ -83,7 +88,9 @@ def _add_status_routes(snapshot: Callable[[], AnySnapshot | None]) -> None:
 
 
 def _json(body: bytes | None) -> Response:
-    return silent_reply() if body is None else Response(body, media_type="application/json")
+    if body is None:
+        raise SchedulerSilentError
+    return Response(body, media_type="application/json")
 
 
 def _add_supervisors_view(snapshot: Snapshot, record: DeploymentRecord) -> None:

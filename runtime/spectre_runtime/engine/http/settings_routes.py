@@ -11,7 +11,7 @@ from fastapi.concurrency import run_in_threadpool
 from sglang.srt.entrypoints.http_server import app
 
 from spectre_runtime.client import LEASE_HEADER, LEASE_ROUTE, SETTINGS_ROUTE, Lease
-from spectre_runtime.engine.http.admin import admin_route, error_reply, json_reply, read_body
+from spectre_runtime.engine.http.admin import admin_route, json_reply, read_body
 from spectre_runtime.errors import SpectreError, UsageError
 
 Ask = Callable[[str, bytes], bytes | None]  # the schedulers' console
@@ -21,7 +21,7 @@ _CHECK_EVERY_S = 0.5
 _LAPSED = "The measurement's lease on the settings has lapsed, so they went back. Measure again."
 
 
-class _SilentError(Exception):
+class SchedulerSilentError(Exception):
     """The scheduler does not answer."""
 
 
@@ -33,13 +33,13 @@ class _LiveSettings:
         self.lock = asyncio.Lock()
         self._holder: str | None = None
         self._lapses_at = 0.0
-        self._lasting: Settings = {}  # what the lease's end restores
+        self._to_restore: Settings = {}  # at the lease's end
         self._watcher: asyncio.Task[None] | None = None
 
     async def ask(self, topic: str, body: bytes = b"") -> Settings:
         reply = await run_in_threadpool(self._ask, topic, body)
         if reply is None:
-            raise _SilentError
+            raise SchedulerSilentError
         settings: Settings = msgspec.json.decode(reply)
         if "error" in settings:
             raise UsageError(settings["error"])
@@ -50,12 +50,12 @@ class _LiveSettings:
             raise SpectreError(_LAPSED)
         settings = await self.ask("set", body)
         if lease_id is None:  # the operator's own change outlasts a measurement
-            self._lasting |= {name: settings[name] for name in msgspec.json.decode(body)}
+            self._to_restore |= {name: settings[name] for name in msgspec.json.decode(body)}
         return settings
 
     async def renew(self, lease: Lease) -> Lease:
         if lease.is_new and self._holder is None:
-            self._lasting, self._holder = await self.ask("settings"), lease.id
+            self._to_restore, self._holder = await self.ask("settings"), lease.id
             self._watcher = asyncio.create_task(self._watch(lease.id))
         if lease.id != self._holder:
             busy = "Another `spectre bench` or `spectre profile` is running. Wait for it to end."
@@ -66,7 +66,7 @@ class _LiveSettings:
         return lease
 
     async def _restore(self) -> None:
-        await self.ask("set", msgspec.json.encode(self._lasting))
+        await self.ask("set", msgspec.json.encode(self._to_restore))
         self._holder = None
 
     async def _watch(self, holder: str) -> None:
@@ -74,13 +74,12 @@ class _LiveSettings:
             await asyncio.sleep(_CHECK_EVERY_S)
             async with self.lock:
                 if self._holder == holder and time.monotonic() > self._lapses_at:
-                    with suppress(_SilentError):
+                    with suppress(SchedulerSilentError):
                         await self._restore()
 
 
 def add_settings_routes(ask: Ask) -> None:
     live = _LiveSettings(ask)
-    app.add_exception_handler(_SilentError, lambda *_: silent_reply())
 
     @app.get(SETTINGS_ROUTE)
     async def settings() -> Response:
@@ -89,25 +88,16 @@ def add_settings_routes(ask: Ask) -> None:
     @app.post(SETTINGS_ROUTE)
     @admin_route
     async def change_settings(request: Request) -> Response:
-        try:
-            body = await read_body(request)
-            async with live.lock:
-                return json_reply(await live.change(body, request.headers.get(LEASE_HEADER)))
-        except SpectreError as error:
-            return error_reply(error)
+        body = await read_body(request)
+        async with live.lock:
+            return json_reply(await live.change(body, request.headers.get(LEASE_HEADER)))
 
     @app.post(LEASE_ROUTE)
     @admin_route
     async def renew_lease(request: Request) -> Response:
         try:
             lease = msgspec.json.decode(await read_body(request), type=Lease)
-            async with live.lock:
-                return json_reply(await live.renew(lease))
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            return error_reply(UsageError(f"That is no lease: {error}."))
-        except SpectreError as error:
-            return error_reply(error)
-
-
-def silent_reply() -> Response:
-    return json_reply({"error": "The scheduler does not answer."}, 503)
+            raise UsageError(f"That is no lease: {error}.") from None
+        async with live.lock:
+            return json_reply(await live.renew(lease))

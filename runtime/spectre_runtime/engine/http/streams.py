@@ -50,7 +50,6 @@ async def _split(
     request: Request | None,
 ) -> AsyncIterator[Chunk]:
     skips_special = obj.sampling_params.get("skip_special_tokens") is not False
-    assert manager.tokenizer is not None
     splitter = StreamSplitter(
         partial(token_text, manager.tokenizer, skips_special),
         manager.incremental_streaming_output,

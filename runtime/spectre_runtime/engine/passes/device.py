@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from spectre_runtime.engine.cpu.threads import CORES
+from spectre_runtime.engine.cpu.process import CORES
 from spectre_runtime.link.protocol.messages import Device
 
 # Beside a GPU, a scheduler that expects a frame polls for this long before it sleeps. Waking from

@@ -15,22 +15,12 @@ from spectre_runtime.engine.sglang_api.seams import Seam
 _ENGINE = Path(__file__).parents[1]
 
 
-class _MissingError(Exception):
-    """Its text is the first part of a dotted path that does not resolve."""
-
-
 def missing_names() -> list[str]:
     """Dotted paths. A module or class that is gone is listed once, without its members."""
     import_module("sglang.srt")  # if this fails, its error says more than any list
     paths = {f"sglang.srt.{seam}" for seam in Seam}
     paths |= {path for file in _ENGINE.rglob("*.py") for path in _names_used_in(file)}
-    missing = set()
-    for path in sorted(paths):
-        try:
-            _resolve(path)
-        except _MissingError as error:
-            missing.add(str(error))
-    return sorted(missing)
+    return sorted(set(filter(None, map(_first_gap, sorted(paths)))))
 
 
 def _names_used_in(file: Path) -> Iterator[str]:
@@ -50,19 +40,21 @@ def _names_used_in(file: Path) -> Iterator[str]:
                 yield ".".join([imported[root], *attributes])
 
 
-def _resolve(path: str) -> object:
-    parent_path, _, name = path.rpartition(".")
-    if not parent_path:
-        return import_module(name)
-    parent = _resolve(parent_path)
-    if hasattr(parent, name):
-        return getattr(parent, name)
-    if hasattr(parent, "__path__"):
-        failure = _import_failure(path)
-        if failure is None:
-            return import_module(path)
-        raise _MissingError(failure)
-    raise _MissingError(path)
+def _first_gap(path: str) -> str | None:
+    """The shortest start of the dotted path that does not resolve."""
+    done, *names = path.split(".")
+    found = import_module(done)
+    for name in names:
+        done += f".{name}"
+        if hasattr(found, name):
+            found = getattr(found, name)
+        elif not hasattr(found, "__path__"):
+            return done
+        elif failure := _import_failure(done):
+            return failure
+        else:
+            found = import_module(done)
+    return None
 
 
 @cache

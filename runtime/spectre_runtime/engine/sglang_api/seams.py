@@ -31,6 +31,7 @@ class Seam(StrEnum):
 
     # The scheduler's loop
     SCHEDULER_INIT = f"{_SCHEDULER}.__init__"
+    INIT_WORKER = f"{_SCHEDULER}.init_model_worker"
     NEXT_BATCH = f"{_SCHEDULER}.get_next_batch_to_run"
     PROCESS_RESULT = f"{_SCHEDULER}.process_batch_result"
     ON_IDLE = f"{_SCHEDULER}.on_idle"

@@ -17,16 +17,12 @@ _MAX_CAUSE_CHARS = 200
 logger = logging.getLogger(__name__)
 
 
-class MismatchError(Exception):
-    def __init__(self, what: str, error: float, allowed: float) -> None:
-        super().__init__(f"{what} (error {error:.2f}, allowed {allowed})")
-
-
-def tolerance(runner: ModelRunner) -> float:
+def mismatch(runner: ModelRunner, error: float) -> str | None:
+    """The figures for a message, if rounding cannot explain this error in the logits."""
     config = runner.model_config
-    if config.quantization or runner.kv_cache_dtype != config.dtype:
-        return _QUANTISED_TOLERANCE
-    return _TOLERANCE[config.dtype]
+    is_quantised = config.quantization or runner.kv_cache_dtype != config.dtype
+    allowed = _QUANTISED_TOLERANCE if is_quantised else _TOLERANCE[config.dtype]
+    return None if error <= allowed else f"(error {error:.2f}, allowed {allowed})"
 
 
 @contextmanager

@@ -3,23 +3,14 @@
 from spectre_runtime.engine.cpu import adapters as cpu_adapters
 from spectre_runtime.engine.cpu import hooks as cpu
 from spectre_runtime.engine.drafter import hooks as drafter
-from spectre_runtime.engine.drafter import window_heads
 from spectre_runtime.engine.guards import hooks as guards
 from spectre_runtime.engine.guards import logit_processors, weight_updates
-from spectre_runtime.engine.http import (
-    admin,
-    input_embeds,
-    liveness,
-    redaction,
-    request_checks,
-    streams,
-)
+from spectre_runtime.engine.http import admin, input_embeds, liveness, request_checks, streams
 from spectre_runtime.engine.passes import graphs
 from spectre_runtime.engine.sglang_api.hook_registry import install_hooks
 from spectre_runtime.engine.sglang_api.seams import Seam
 from spectre_runtime.engine.startup import borrowed
 from spectre_runtime.engine.target import (
-    adapter_fit,
     adapters,
     late_drafts,
     media,
@@ -34,7 +25,7 @@ from spectre_runtime.worker_spec import DrafterSpec, TargetSpec, WorkerSpec
 
 def install(spec: WorkerSpec) -> None:
     liveness.register()
-    hooks = redaction.HOOKS | liveness.HOOKS
+    hooks = admin.REDACTION_HOOKS | liveness.HOOKS
     if spec.device == "cpu":
         cpu.register()
         hooks |= cpu.HOOKS | cpu_adapters.HOOKS
@@ -46,16 +37,15 @@ def install(spec: WorkerSpec) -> None:
     if isinstance(spec, TargetSpec):
         target.register()
         hooks |= target.HOOKS | late_drafts.HOOKS | reserved_kv.HOOKS | stops.HOOKS
-        hooks |= adapters.HOOKS | adapter_fit.HOOKS | media.HOOKS
-        hooks |= reply_counts.HOOKS | streams.HOOKS
+        hooks |= adapters.HOOKS | media.HOOKS | reply_counts.HOOKS | streams.HOOKS
     if isinstance(spec, DrafterSpec):
-        hooks |= drafter.HOOKS | window_heads.HOOKS
+        hooks |= drafter.HOOKS
     install_hooks(hooks)
 
 
 def install_borrowed() -> None:
     """Of the guards it needs one: drafts would run on memory that has been released."""
-    hooks = borrowed.HOOKS | graphs.HOOKS | drafter.HOOKS | window_heads.HOOKS
+    hooks = borrowed.HOOKS | graphs.HOOKS | drafter.HOOKS
     hooks[Seam.RELEASE_MEMORY] = guards.HOOKS[Seam.RELEASE_MEMORY]
     if borrowed.needs_cpu_platform():
         cpu.register()

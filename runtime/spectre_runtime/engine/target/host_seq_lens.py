@@ -4,8 +4,6 @@ SGLang would fetch them from the device before every speculative step. After a p
 known without that wait.
 """
 
-from collections.abc import Callable
-
 import torch
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from torch.cuda import Event
@@ -13,16 +11,13 @@ from torch.cuda import Event
 
 class HostSeqLens:
     def __init__(self, device: str) -> None:
-        self._new_event: Callable[[], Event] = torch.get_device_module(device).Event
+        self._new_event = torch.get_device_module(device).Event
         self._length_by_row: dict[int, int] = {}
-        self._pending_rows: dict[
-            int, int
-        ] = {}  # rows of the last wide round, and their places in it
+        self._pending_rows: dict[int, int] = {}  # each row's place in the last wide round
         self._pending_copy: tuple[torch.Tensor, Event] | None = None
         self._plan_uploaded: Event | None = None
 
     def prefilled(self, batch: ScheduleBatch) -> None:
-        assert batch.seq_lens_cpu is not None  # SGLang knows a prefill's lengths
         for row, length in zip(_rows(batch), batch.seq_lens_cpu.tolist(), strict=True):
             self._length_by_row[row] = length
             self._pending_rows.pop(row, None)  # the row may have belonged to another request
@@ -40,9 +35,8 @@ class HostSeqLens:
             on_host, copied = self._pending_copy
             copied.synchronize()
             lengths = on_host.tolist()
-            self._length_by_row |= {
-                row: lengths[place] for row, place in self._pending_rows.items()
-            }
+            for row, place in self._pending_rows.items():
+                self._length_by_row[row] = lengths[place]
             self._pending_copy, self._pending_rows = None, {}
         return torch.tensor([self._length_by_row[row] for row in _rows(batch)])
 

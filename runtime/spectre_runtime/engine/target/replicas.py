@@ -7,7 +7,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_parallel
 
-from spectre_runtime.engine.cpu.threads import CORES
+from spectre_runtime.engine.cpu.process import CORES
 from spectre_runtime.engine.passes.device import describe_device
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 from spectre_runtime.link.protocol.messages import Device, TargetIdentity

@@ -1,17 +1,19 @@
 """One private sequence in the target's pools, for the checks and timings at start-up."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from typing import Self
 
 import torch
+from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.tp_worker import TpModelWorker
 from sglang.srt.mem_cache.allocator.base import BaseTokenToKVPoolAllocator
 from sglang.srt.model_executor.model_runner import ModelRunner
 
 from spectre_runtime.engine.passes import batches
 from spectre_runtime.engine.passes.device import to_device
-from spectre_runtime.engine.passes.pools import state_table
+from spectre_runtime.engine.passes.pools import is_recurrent
 from spectre_runtime.engine.startup.fatal import fatal
+from spectre_runtime.engine.target.verify import LaunchedPass, VerifyPass
 
 _PREFILL_CHUNK = 512
 
@@ -19,52 +21,66 @@ _PREFILL_CHUNK = 512
 class ScratchSequence:
     """A batch may hold it many times over. Each copy has the same KV, and a state of its own."""
 
-    def __init__(self, runner: ModelRunner, rows: list[int], states: torch.Tensor | None) -> None:
-        self._runner, self._rows, self._states = runner, rows, states
-        self._prefix: Sequence[int] = ()
+    def __init__(self, worker: TpModelWorker, verify: VerifyPass, length: int) -> None:
+        self.runner = runner = worker.model_runner
+        self._verify = verify
+        self._table, self._allocator = table, allocator = worker.get_memory_pool()
+        slots = _allocate(
+            allocator, -(-length // allocator.page_size) * allocator.page_size, runner
+        )
+        if slots is None:
+            fatal("the target's KV pool cannot hold one round. Raise --max-total-tokens.")
+        self._slots, self._is_recurrent = slots, is_recurrent(runner.model_config)
+        self._rows = table.alloc_rows(table.size if self._is_recurrent else 1)
+        rows = to_device(self._rows, runner.device)
+        in_row = slots[: table.req_to_token.shape[1]]  # its last page may reach past the row
+        table.req_to_token[rows, : len(in_row)] = in_row.to(table.req_to_token.dtype)
+        if self._is_recurrent:
+            self._states = table.mamba_allocator.alloc(len(rows))
+            table.req_index_to_mamba_index_mapping[rows] = self._states.to(torch.int32)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._allocator.free(self._slots)
+        self._table.free_rows(self._rows)
+        if self._is_recurrent:
+            self._table.mamba_allocator.free(self._states)
+        torch.get_device_module(self.runner.device).synchronize()  # rounds use other streams
 
     def rows(self, count: int) -> list[int]:
-        return self._rows * count if self._states is None else self._rows[:count]
+        return self._rows[:count] if self._is_recurrent else self._rows * count
 
     def prefill(self, prefix: Sequence[int]) -> None:
-        self._prefix, table = prefix, state_table(self._runner)
-        if table and self._states is not None:
-            table.mamba_pool.clear_slots(self._states[:1])
+        self._prefix = prefix
+        if self._is_recurrent:
+            self._table.mamba_pool.clear_slots(self._states[:1])
         for start in range(0, len(prefix), _PREFILL_CHUNK):
-            chunk = prefix[start : start + _PREFILL_CHUNK]
-            batches.extend(self._runner, self._rows[:1], [start], [chunk])
+            self.extend(start, prefix[start : start + _PREFILL_CHUNK])
 
     def rewind(self, count: int = 1) -> None:
         """Puts so many copies back at the end of the prefix. KV needs nothing for that."""
-        table, states = state_table(self._runner), self._states
-        if table and states is not None:
+        if self._is_recurrent:
             self.prefill(self._prefix)
             if count > 1:
-                table.mamba_pool.copy_from(states[:1].repeat(count - 1), states[1:count])
+                first = self._states[:1].repeat(count - 1)
+                self._table.mamba_pool.copy_from(first, self._states[1:count])
 
+    def extend(self, start: int, tokens: Sequence[int], copy: int = 0) -> torch.Tensor:
+        """SGLang's ordinary pass. Returns the logits after the last token."""
+        return batches.extend(self.runner, self.rows(copy + 1)[-1:], [start], [tokens])[0].clone()
 
-@contextmanager
-def scratch_sequence(worker: TpModelWorker, length: int) -> Iterator[ScratchSequence]:
-    runner, (table, allocator) = worker.model_runner, worker.get_memory_pool()
-    slots = _allocate(allocator, -(-length // allocator.page_size) * allocator.page_size, runner)
-    if slots is None:
-        fatal("the target's KV pool cannot hold one round. Raise --max-total-tokens.")
-    hybrid = state_table(runner)
-    rows = table.alloc_rows(table.size if hybrid else 1)
-    on_device = to_device(rows, runner.device)
-    in_row = slots[: table.req_to_token.shape[1]]  # its last page may reach past the row
-    table.req_to_token[on_device, : len(in_row)] = in_row.to(table.req_to_token.dtype)
-    states = hybrid.mamba_allocator.alloc(len(rows)) if hybrid else None
-    if hybrid and states is not None:
-        hybrid.req_index_to_mamba_index_mapping[on_device] = states.to(torch.int32)
-    try:
-        yield ScratchSequence(runner, rows, states)
-    finally:
-        allocator.free(slots)
-        table.free_rows(rows)
-        if hybrid and states is not None:
-            hybrid.mamba_allocator.free(states)
-        torch.get_device_module(runner.device).synchronize()  # rounds use other streams
+    def verify(
+        self, start: int, chains: list[list[int]], width: int, ahead: bool = False
+    ) -> tuple[LaunchedPass, ScheduleBatch]:
+        """A verification pass, with one chain for each copy."""
+        batch = batches.private_batch(self.runner, self.rows(len(chains)), [start] * len(chains))
+        last = to_device([chain[0] for chain in chains], self.runner.device)
+        drafts = [chain[1:] for chain in chains]
+        if ahead:
+            return self._verify.launch_ahead(batch, last, width, lambda: drafts), batch
+        return self._verify.launch(batch, last, width, drafts), batch
 
 
 def _allocate(

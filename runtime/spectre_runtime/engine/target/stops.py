@@ -46,7 +46,6 @@ def _keep_token_after_grammar(
     """
     if isinstance(run, int):
         return original(processor, req, run)
-    assert req.grammar is not None
     if req.to_finish or req.grammar.is_terminated():
         return run[:1]
     seen = len(original(processor, req, run))

@@ -46,11 +46,9 @@ class WidthBackends:
         if not has_graphs(self._runner):
             return False
         graphs = self._by_width[width].graphs
-        return (
-            batch_size in graphs.capture_bs
-            if graphs.disable_padding
-            else batch_size <= graphs.max_bs
-        )
+        if graphs.disable_padding:
+            return batch_size in graphs.capture_bs
+        return batch_size <= graphs.max_bs
 
     @contextmanager
     def use(self, width: int) -> Iterator[None]:

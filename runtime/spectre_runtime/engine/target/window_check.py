@@ -14,10 +14,8 @@ from sglang.srt.managers.tp_worker import TpModelWorker
 from sglang.srt.model_executor.model_runner import ModelRunner
 
 from spectre_runtime.engine.cpu.attention import by_head
-from spectre_runtime.engine.passes import batches
-from spectre_runtime.engine.passes.device import to_device
 from spectre_runtime.engine.passes.pools import is_recurrent
-from spectre_runtime.engine.target.scratch_sequence import scratch_sequence
+from spectre_runtime.engine.target.scratch_sequence import ScratchSequence
 from spectre_runtime.engine.target.verify import VerifyPass
 from spectre_runtime.engine.target.width_backends import WidthBackends
 
@@ -73,22 +71,16 @@ def width_with_wrong_window(
     pair = layers[number : number + 2]
     if is_recurrent(runner.model_config) or not all(_is_readable(runner, each) for each in pair):
         return None
-    with scratch_sequence(worker, length) as sequence:
-        rows = sequence.rows(1)
-        key = _MarkedKey(runner, rows[0], pair, backends.ragged)
+    with ScratchSequence(worker, verify, length) as sequence:
+        key = _MarkedKey(runner, sequence.rows(1)[0], pair, backends.ragged)
+        chain = [*range(_FIRST_TOKEN, _FIRST_TOKEN + max(2, backends.widths[-1]))]
 
         def verified(start: int, width: int) -> list[bool]:
-            chain = [*range(_FIRST_TOKEN, _FIRST_TOKEN + width)]
-            first = to_device(chain[:1], runner.device)
+            return key.seen_by(
+                partial(sequence.verify, start, [chain[:width]], width), start, width
+            )
 
-            def run_pass() -> None:
-                batch = batches.private_batch(runner, rows, [start])
-                verify.launch(batch, first, width, [chain[1:]])
-
-            return key.seen_by(run_pass, start, width)
-
-        prefill = partial(batches.extend, runner, rows, [last], [[_FIRST_TOKEN, _FIRST_TOKEN + 1]])
-        ordinary = key.seen_by(prefill, last, 2)
+        ordinary = key.seen_by(partial(sequence.extend, last, chain[:2]), last, 2)
         if ordinary[1] and pair[0].use_irope:
             return None  # this backend has no chunks, in plain SGLang either
         widest = backends.widths[-1]

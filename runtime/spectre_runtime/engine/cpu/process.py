@@ -1,17 +1,27 @@
-"""One core for each of the model's threads.
+"""The settings of a process that serves on a CPU, and one core for each of the model's threads.
 
 When two models take turns, the kernel often wakes a model's threads on the same core, and each
 matrix product then runs at a fraction of its speed.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+import warnings
 from importlib import import_module
 
 CORES = sorted(os.sched_getaffinity(0))  # before any pinning
 
 _main_core: int | None = None
+
+
+def prepare_cpu_process() -> None:
+    """Call before SGLang's layers are imported."""
+    # SGLang compiles a few small functions on first use, which would stall a round for long.
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    warnings.filterwarnings("ignore", message=".*(CUDA|NVML|Sparse CSR|quantiz).*")
+    # SGLang does without these CUDA libraries if they are absent, and they take long to import.
+    for name in ("flashinfer", "cutlass"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
 def prepare_pinning(from_last_core: bool = False) -> None:
@@ -36,15 +46,3 @@ def pin_scheduler() -> None:
     """Call in the thread that runs the model, once loading no longer needs every core."""
     if _main_core is not None:
         os.sched_setaffinity(0, [_main_core])
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """For many small steps while another model loads, when threads would mostly wait for a core."""
-    torch = import_module("torch")
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
