@@ -19,7 +19,9 @@ def doctor(
     draft_revision: Annotated[Value, flag(MODELS, "REV", "The same for --draft.")] = None,
     download_dir: flags.DownloadDir = None,
     profile: flags.Profile = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Skip importing SGLang.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Skip the checks of SGLang itself.")
+    ] = False,
     as_json: JsonOption = False,
     assume_gpus: flags.AssumeGpus = None,
     tp: Annotated[Value, flag(PLACEMENT, "N", "Check this tensor-parallel size.")] = None,

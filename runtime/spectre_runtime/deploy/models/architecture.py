@@ -56,8 +56,6 @@ class Architecture:
     has_window_pool: bool = False  # SGLang can free their KV behind the window
     state: RecurrentState | None = None
     mtp_layers: int = 0  # of the multi-token prediction head that the config declares
-    stretches_context: bool = False  # never: `context` is the most that SGLang allows
-    refused_family: str | None = None  # never: such a model is refused as it is read
 
     def splits_across(self, tp: int) -> bool:
         kv_heads = filter(None, (self.kv_heads, self.window_kv_heads))
