@@ -124,7 +124,7 @@ def test_doctor_names_a_flag_that_would_be_refused(spectre, pair):
 
 
 def test_the_manuals_table_is_what_placement_gives(plan):
-    rows = re.findall(r"^\| `(\d+x\w+)` \|(.+)\|$", (ROOT / "docs/gpu.md").read_text(), re.M)
+    rows = re.findall(r"^\| `(\d+x\w+)` \|(.+)\|$", (ROOT / "docs/serving.md").read_text(), re.M)
     assert len(rows) > 5
     for gpus, row in rows:
         target, drafter = (w.placement for w in plan(assumed_node(gpus, SETTINGS)).workers)

@@ -78,7 +78,7 @@ def test_every_setting_has_a_flag_a_true_default_and_a_line_in_the_manual(comman
     helps = {
         option.name: option.help for option in typer.main.get_command(app).commands[command].params
     }
-    manual = (ROOT / "docs/commands.md").read_text()
+    manual = (ROOT / "docs/reference.md").read_text()
     for field in msgspec.structs.fields(kind):
         assert f"`--{field.name.replace('_', '-')}`" in manual
         if type(field.default) in (int, float, str):

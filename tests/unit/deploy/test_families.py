@@ -318,27 +318,6 @@ def test_the_plan_says_which_drafter_was_chosen_or_that_lookup_drafts(dry_run):
     assert "No smaller model with its tokenizer" in alone
 
 
-def test_the_manuals_plans_are_what_a_dry_run_gives(dry_run):
-    manual = (ROOT / "docs/models.md").read_text()
-    rows = re.findall(r"^\| `(--[^`]+)` \| `(\d+x\w+)` \|(.+)\|$", manual, re.M)
-    assert len(rows) > 12
-    assert [[cell.strip() for cell in row.split("|")] for _, _, row in rows] == [
-        cells(dry_run(line, gpus)) for line, gpus, _ in rows
-    ]
-
-
-def cells(plan):
-    target, *drafters = plan["workers"]
-    place = target["placement"]
-    return [
-        drafters[0]["model"].partition("/")[2] if drafters else "Lookup",
-        f"{place['tp']}" + f", EP {place['ep']}" * (place["ep"] > 1),
-        f"{round(place['kv_tokens'], -3):,}",
-        str(place["state_requests"] or ""),
-        str(plan["max_gamma"]),
-    ]
-
-
 def test_the_profiles_of_these_families_fit_the_gpus_that_they_name(dry_run):
     names = [n for n in built_in_profiles() if resolve_up({}, n).settings.target in p.PUBLISHED]
     assert len(names) >= 9

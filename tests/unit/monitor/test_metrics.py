@@ -60,7 +60,7 @@ def test_the_manual_the_dashboard_and_the_alerts_name_what_is_exported():
         replicas=[Replica(state="ready", running=1, queued=1, kv_tokens=1, tokens=1, accepted=1)],
     )
     exported = {name for name, *_ in scrape(everything_known) | scrape(busy_snapshot())}
-    assert names_in((DOCS / "metrics.md").read_text(encoding="utf-8")) == exported
+    assert names_in((DOCS / "reference.md").read_text(encoding="utf-8")) == exported
     for name in ("grafana.json", "grafana-drafter.json"):
         panels = json.loads((DOCS / "prometheus" / name).read_bytes())["panels"]
         queries = " ".join(each["expr"] for panel in panels for each in panel["targets"])
