@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import ceil
 
-from benchmarks.simulation.language import MADE_UP, Language, MadeUpDrafter
+from benchmarks.simulation.language import MADE_UP, Language, MadeUpDrafter, MadeUpHead
 from benchmarks.simulation.network import Drafter, Network
 from benchmarks.simulation.overlap import HostCosts, OverlappedTarget
 from benchmarks.simulation.target import Target
@@ -27,6 +27,8 @@ TARGETS = {
     "235B-A22B, TP8": GpuModel(weights=0.014, arithmetic=5e-5, kv=1.2e-8),
 }
 SMALL = GpuModel(weights=0.0016, arithmetic=4e-6, kv=2.8e-8)
+# One layer of the 32B target, and its vocabulary.
+HEAD = GpuModel(weights=7e-4, arithmetic=3e-6, kv=0.0)
 # Rounded from benchmarks/host_time.py. The link's, for each way, includes the drafter's host.
 HOST = HostCosts(after_pass=2e-4, before_pass=4e-4, each_request=6e-5)
 LINK_S = 4e-4
@@ -39,6 +41,10 @@ def small_drafter(agreement: float = 0.75, language: Language = MADE_UP) -> Made
     return MadeUpDrafter(agreement, step, longest_burst=16, language=language)
 
 
+def gpu_head(errors: float = 0.0) -> MadeUpHead:
+    return MadeUpHead(lambda tokens: HEAD.seconds(1, tokens, 0), errors=errors)
+
+
 def gpu_pair(
     model: GpuModel,
     tuning: Tuning,
@@ -48,10 +54,11 @@ def gpu_pair(
     language: Language = MADE_UP,
     max_gamma: int = 8,
     drafts: bool = True,
+    head: MadeUpHead | None = None,
 ) -> Target:
     small = small_drafter(agreement, language)
     network = Network([Drafter(small, shared, express=express)] if drafts else [], latency=LINK_S)
-    options = {"language": language, "max_gamma": max_gamma}
+    options = {"language": language, "max_gamma": max_gamma, "head": head}
     return OverlappedTarget(network, model.seconds, tuning, HOST, **options)
 
 
@@ -62,6 +69,7 @@ def cpu_pair(
     language: Language = MADE_UP,
     max_gamma: int = 8,
     drafts: bool = True,
+    head: MadeUpHead | None = None,
 ) -> Target:
     """One core for each model, with a kernel that takes six tokens at a time."""
 
@@ -70,4 +78,4 @@ def cpu_pair(
 
     model = MadeUpDrafter(agreement, lambda tokens, _: 0.02 + 0.002 * tokens, language=language)
     network = Network([Drafter(model, shared)] if drafts else [], latency=3e-4)
-    return Target(network, verify, tuning, True, language, max_gamma)
+    return Target(network, verify, tuning, True, language, max_gamma, head=head)

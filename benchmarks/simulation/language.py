@@ -55,6 +55,20 @@ class Language:
 MADE_UP = Language()
 
 
+@dataclass(frozen=True)
+class MadeUpHead:
+    """It is right where the drafter is, less a share of errors of its own."""
+
+    step: Callable[[int], float]  # seconds, by tokens
+    agreement: float = 0.85  # of the made-up drafter; a recorded one has its own
+    errors: float = 0.0
+    max_depth: int = 5
+
+    def guess(self, language: Language, context: Sequence[int]) -> int:
+        errs = _dice(context, 4) < self.errors
+        return -1 if errs else language.guess(context, self.agreement).tokens[0]
+
+
 @dataclass(eq=False)
 class Memory:
     tokens: list[int] = field(default_factory=list)

@@ -54,11 +54,14 @@ class OverlappedTarget(Target):
         rounds.ask(planned, lambda: self._settle(host.after_pass))
         rounds.collect(planned)
         self._settle()
+        # A head's steps follow the last pass at once, so the host's work runs beside them.
+        drafted = self._device_free + self._draft_on_device(planned)
         if planned.plan.waits:
             is_express = self.totals.express_rounds > express_rounds
             network.clock += host.before_pass + (not is_express) * host.each_request * len(
                 self.running
             )
+        network.clock = max(network.clock, drafted)
         rounds.launched(planned)
         runs, seconds = self._run(planned)
         overhead = max(0.0, network.clock - self._device_free - planned.wait)

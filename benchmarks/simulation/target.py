@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from random import Random
 
-from benchmarks.simulation.language import MADE_UP, VOCABULARY, Language
+from benchmarks.simulation.language import MADE_UP, VOCABULARY, Language, MadeUpHead
 from benchmarks.simulation.network import TARGET_DEVICE, TOKENIZER, Network
 from spectre_runtime.estimators.costs import TIMED_PASS_SIZES
 from spectre_runtime.request import Request
 from spectre_runtime.spec.assembly import TargetCapabilities, TargetRounds
 from spectre_runtime.spec.round import Round
+from spectre_runtime.spec.sources.base import ON_DEVICE
+from spectre_runtime.spec.sources.head.source import depth_to_draft
 from spectre_runtime.telemetry.saved_costs.measurements import Costs
 from spectre_runtime.tuning import Tuning
 from spectre_runtime.widths import graph_widths
@@ -27,6 +29,7 @@ class Target:
         language: Language = MADE_UP,
         max_gamma: int = 8,
         seed: int = 0,
+        head: MadeUpHead | None = None,
         **breaker: int,
     ) -> None:
         self.network = network
@@ -36,6 +39,7 @@ class Target:
         self._ragged = ragged
         self._language = language
         self._random = Random(seed)
+        self._head = head
         spec = TargetSpec(
             model="made up",
             device="cpu",
@@ -47,7 +51,10 @@ class Target:
         )
         costs = Costs(verify_ms={n: seconds(-(-n // 8), n, 4) * 1e3 for n in TIMED_PASS_SIZES})
         widths = range(1, max_gamma + 1) if ragged else graph_widths(max_gamma, tuning.gamma)
-        capabilities = TargetCapabilities(TARGET_DEVICE, VOCABULARY, list(widths), ragged, costs)
+        depths = [width - 1 for width in widths if head and 0 < width - 1 <= head.max_depth]
+        capabilities = TargetCapabilities(
+            TARGET_DEVICE, VOCABULARY, list(widths), ragged, costs, head_depths=depths
+        )
         self.rounds = TargetRounds(spec, capabilities, network, network.now)
         self.rounds.drafters.router.random.seed(seed)
         self.spec, self.capabilities = spec, capabilities
@@ -81,7 +88,7 @@ class Target:
         self.rounds.collect(planned)
         self.rounds.launched(planned)
         runs, seconds = self._run(planned)
-        self.network.clock += seconds
+        self.network.clock += self._draft_on_device(planned) + seconds
         self.rounds.finish(planned, runs, seconds, 0.0)
         self._retire()
 
@@ -103,6 +110,12 @@ class Target:
             self.round()
         return (_length(requests) - before) / (self.network.clock - started)
 
+    def _draft_on_device(self, planned: Round) -> float:
+        planned.depth = depth_to_draft(planned, self.capabilities.head_depths)
+        seconds = self._head.step(planned.batch.size) * (planned.depth - 1) if planned.depth else 0
+        planned.wait += seconds
+        return seconds
+
     def _run(self, planned: Round) -> tuple[list[list[int]], float]:
         batch = planned.rows
         runs = [
@@ -110,12 +123,15 @@ class Target:
         ]
         real = len(batch) + sum(map(len, planned.drafts))
         tokens = real if self._ragged else len(batch) * planned.width
-        return runs, self.seconds(len(batch), tokens, planned.batch.context)
+        extend = self._head.step(tokens) if self._head else 0.0
+        return runs, extend + self.seconds(len(batch), tokens, planned.batch.context)
 
     def _verify(self, tokens: list[int], drafts: list[int]) -> list[int]:
         length = len(tokens)
         tokens.append(self._language.next_token(tokens))
         for draft in drafts:
+            if draft == ON_DEVICE:
+                draft = self._head.guess(self._language, tokens[:-1])
             if draft != tokens[-1]:
                 break
             tokens.append(self._language.next_token(tokens))

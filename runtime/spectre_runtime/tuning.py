@@ -34,6 +34,7 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         bool,
         Setting(SPECULATION, None, "Also draft from text already seen, but not in hybrid or off"),
     ] = True
+    head: bool = True  # whether the target's head drafts, if it has one
 
     @property
     def uses_lookup(self) -> bool:

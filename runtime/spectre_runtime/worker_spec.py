@@ -33,7 +33,9 @@ FATAL_PREFIX = "spectre: fatal: "
 NOTE_PREFIX = "spectre: note: "
 
 DEFAULT_MAX_GAMMA = 16  # a sure match from lookup fills a round this wide
+DEFAULT_HEAD_STEPS = 5
 
+HeadAlgorithm = Literal["EAGLE", "EAGLE3", "STANDALONE"]  # to SGLang, NEXTN is EAGLE
 CpuKernel = Literal["auto", "fp16", "bf16", "stock"]
 Unit = TypeVar("Unit")
 
@@ -56,11 +58,21 @@ class PlainSpec(msgspec.Struct, frozen=True, kw_only=True, tag="plain"):
     ] = False
 
 
+class HeadSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """A model that drafts in the target's own process."""
+
+    algorithm: HeadAlgorithm
+    path: str  # of its checkpoint
+    is_bundled: bool = False  # that checkpoint is the target's
+    steps: int = DEFAULT_HEAD_STEPS  # the most drafts that it makes in a round
+
+
 class TargetSpec(PlainSpec, frozen=True, kw_only=True, tag="target"):
     tokenizer_fingerprint: str
     draft_endpoints: tuple[str, ...]
     url: str = ""  # of its own API
     tuning: Tuning = Tuning()
+    head: HeadSpec | None = None
     max_gamma: int = DEFAULT_MAX_GAMMA
     costs: Costs | None = None  # from an earlier start; measured afresh when absent
     breaker_misses: Annotated[

@@ -71,8 +71,16 @@ def _replace_cuda(device):
     torch.cpu.graph, torch.cpu.graph_pool_handle = graphs.capture, lambda: (0, 1)
     torch.cpu.is_current_stream_capturing, torch.cpu.synchronize = graphs.is_capturing, synchronize
     CpuPlatform.capabilities = PlatformCapabilities(graph_capture=True)
+    CpuPlatform.get_speculative_graph_runner_cls = _graphs_of_a_head
     interpret = InterpretedFunction.run
     InterpretedFunction.run = lambda *args, **kwargs: graphs.launch(interpret, *args, **kwargs)
+
+
+def _graphs_of_a_head(_, algorithm, phase):
+    from sglang.srt.speculative import eagle_worker_v2 as eagle
+
+    drafts = phase == "draft_decode"
+    return eagle.EAGLEDraftCudaGraphRunner if drafts else eagle.EAGLEDraftExtendCudaGraphRunner
 
 
 def _time_with_events(init, stopwatch, device, **options):

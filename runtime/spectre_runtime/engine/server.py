@@ -6,7 +6,7 @@ import sys
 
 from spectre_runtime.engine import plugin
 from spectre_runtime.engine.cpu.process import prepare_cpu_process, prepare_pinning
-from spectre_runtime.engine.startup.arguments import default_arguments
+from spectre_runtime.engine.startup.arguments import default_arguments, speculative_arguments
 from spectre_runtime.engine.startup.fatal import announce, fatal
 from spectre_runtime.worker_spec import (
     ADMIN_API_KEY_VARIABLE,
@@ -38,7 +38,9 @@ def main() -> None:
     load_plugins()
     if not plugin.installed:
         fatal("SGLang did not load spectre's plugin. Unset SGLANG_PLUGINS, or reinstall spectre.")
-    server_args = prepare_server_args([*default_arguments(spec), *sys.argv[1:]])
+    server_args = prepare_server_args(
+        [*default_arguments(spec), *sys.argv[1:], *speculative_arguments(spec)]
+    )
     if api_key := os.environ.pop(API_KEY_VARIABLE, None):
         server_args.api_key = api_key
     if admin_api_key := os.environ.pop(ADMIN_API_KEY_VARIABLE, None):

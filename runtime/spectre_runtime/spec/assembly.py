@@ -11,6 +11,7 @@ from spectre_runtime.link.protocol.target_end import TargetEnd
 from spectre_runtime.spec.planner.pass_costs import PassCosts
 from spectre_runtime.spec.scheduler import RoundScheduler
 from spectre_runtime.spec.sources.base import DraftSource
+from spectre_runtime.spec.sources.head.source import HeadSource
 from spectre_runtime.spec.sources.lookup.source import LookupSource
 from spectre_runtime.spec.sources.remote.membership import Connections, Directory, Membership
 from spectre_runtime.spec.sources.remote.policy import RemotePolicy
@@ -33,11 +34,14 @@ class TargetCapabilities:
     graphs: bool = False
     fallbacks: Sequence[str] = ()  # fast paths that failed their start-up check
     identity: TargetIdentity | None = None  # for its drafters' status
+    head_depths: Sequence[int] = ()  # that its head can draft to, if it has one
 
 
-def draft_sources(remote: RemotePolicy) -> list[DraftSource]:
+def draft_sources(remote: RemotePolicy, capabilities: TargetCapabilities) -> list[DraftSource]:
     """A new source is registered here. Of equal estimates the earlier one leads."""
-    return [RemoteSource(remote), LookupSource()]
+    depths = capabilities.head_depths
+    head = [HeadSource(remote.costs, depths)] if depths else []
+    return [RemoteSource(remote), *head, LookupSource()]
 
 
 class TargetRounds(RoundScheduler):
@@ -57,7 +61,7 @@ class TargetRounds(RoundScheduler):
         costs = PassCosts(saved.verify_ms, capabilities.widths, capabilities.ragged)
         self.drafters = DrafterPool(ends, link, capabilities.device, stats)
         self.remote = RemotePolicy(self.drafters, costs, stats, saved.agreement)
-        super().__init__(spec.tuning, draft_sources(self.remote), costs, stats)
+        super().__init__(spec.tuning, draft_sources(self.remote, capabilities), costs, stats)
 
 
 build_scheduler = TargetRounds

@@ -19,6 +19,7 @@ class Round:
     # The source of each draft, by row. A row that is missing is all the lead's.
     origins: dict[int, list[str]] = field(default_factory=dict)
     wait: float = 0.0  # seconds for which the lead's drafting held the pass up
+    depth: int = 0  # of the drafts that every rank made for it on its device
     asked_lead: bool = False
     # Its pass is prepared before the drafts arrive, so it keeps the width that was planned.
     prepared_ahead: bool = False

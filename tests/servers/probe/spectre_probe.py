@@ -3,6 +3,7 @@
 Files in the folder named by PROBE_FOLDER switch faults on.
 """
 
+import json
 import os
 import socket
 from pathlib import Path
@@ -27,8 +28,22 @@ def register():
         "socket.getaddrinfo": resolve_from_file,
         "multiprocessing.set_start_method": spawn_as_on_a_gpu,
     }
+    if (FOLDER / "head").exists():  # its module takes long to import
+        hooks["spectre_runtime.engine.head.head.Head.draft"] = note_head_drafts
     for target, hook in hooks.items():
         HookRegistry.register(target, hook, HookType.AROUND)
+
+
+def note_head_drafts(original, head, batch, depth):
+    """A line for each request: its prompt, its length with the last token, and the drafts."""
+    drafts = original(head, batch, depth)
+    if (FOLDER / "head").exists():
+        with (FOLDER / "head").open("a") as file:
+            for req, n, row in zip(
+                batch.reqs, batch.seq_lens.tolist(), drafts.tolist(), strict=True
+            ):
+                print(json.dumps([list(req.origin_input_ids), n + 1, row]), file=file)
+    return drafts
 
 
 def be_awaited(original, service, now):

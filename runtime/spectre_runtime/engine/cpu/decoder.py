@@ -116,7 +116,8 @@ def install_fast_forward(model: Any) -> None:
         **more: Any,
     ) -> torch.Tensor:
         backend = get_attn_backend()
-        if embeds is not None or not isinstance(backend, CpuAttention):
+        reads_middle_layers = model.capture_aux_hidden_states  # EAGLE-3 does
+        if embeds is not None or reads_middle_layers or not isinstance(backend, CpuAttention):
             return stock_forward(input_ids, positions, batch, embeds, **more)
         if not _needs_only_last_tokens(batch):
             return decoder(input_ids, positions, backend.attend)

@@ -1,7 +1,7 @@
 """An SGLang platform for CPUs. SGLang's own CPU engine needs kernels built for it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from sglang.srt.platforms.cpu import CpuDeviceMixin
@@ -13,10 +13,12 @@ from spectre_runtime.engine.cpu.process import pin_scheduler
 from spectre_runtime.engine.sglang_api.hook_registry import install_hooks
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 from spectre_runtime.engine.startup.arguments import ALGORITHM, CPU_ATTENTION
+from spectre_runtime.worker_spec import HeadAlgorithm
 
 
 class CpuPlatform(CpuDeviceMixin, SRTPlatform):
     _enum = PlatformEnum.OOT
+    _has_loaded = False
 
     def get_default_attention_backend(self) -> str:
         return CPU_ATTENTION
@@ -25,7 +27,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         return False
 
     def supports_speculative_algorithm(self, algorithm: str) -> bool:
-        return algorithm == ALGORITHM
+        return algorithm in (ALGORITHM, *get_args(HeadAlgorithm))
 
     def support_mamba_cache_extra_buffer(self) -> bool:
         return True
@@ -40,6 +42,9 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         # SGLang's layers ask for the platform as they are imported.
         from spectre_runtime.engine.cpu.weights import optimize
 
+        if self._has_loaded:  # a head, which is packed once it has the target's vocabulary layers
+            return
+        self._has_loaded = True
         install_hooks(hooks_for(model))
         optimize(model)
         pin_scheduler()

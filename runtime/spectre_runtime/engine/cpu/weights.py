@@ -31,13 +31,14 @@ def _with_stock_weights(
     original: Callable[..., Any], updates: SchedulerWeightUpdaterManager, request: object
 ) -> Any:
     """Between `begin_weight_update` and its end they stay stock, and serve more slowly."""
-    model = updates.tp_worker.model_runner.model
-    restore_forward(model)
-    unpack_model(model)
+    models = [runner.model for _, runner in updates._select_runners()]
+    for model in models:
+        restore_forward(model)
+        unpack_model(model)
     try:
         return original(updates, request)
     finally:
-        if updates._session is None:
+        for model in models if updates._session is None else ():
             optimize(model)
 
 

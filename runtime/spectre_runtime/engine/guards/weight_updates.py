@@ -14,6 +14,7 @@ from sglang.srt.model_executor.model_runner_components.weight_updater import Wei
 from sglang.srt.model_loader.loader import DefaultModelLoader
 
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.worker_spec import TargetSpec, current_spec
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -74,10 +75,17 @@ def _needed_shapes(config: Any, path: str) -> Shapes:
 
 def _remember_shapes(original: Callable[..., None], runner: ModelRunner) -> None:
     original(runner)
+    if runner.is_draft_worker:
+        return
     try:
         _served.update(_needed_shapes(runner.model_config, runner.model_config.model_path))
     except Exception as error:  # such as with --load-format dummy
         logger.warning("Weight updates will not be checked against this model (%s)", error)
+
+
+def _head_is_bundled() -> bool:
+    spec = current_spec()
+    return isinstance(spec, TargetSpec) and spec.head is not None and spec.head.is_bundled
 
 
 def _update_if_it_fits(
@@ -88,6 +96,8 @@ def _update_if_it_fits(
     **kwargs: Any,
 ) -> tuple[bool, str]:
     served = updater.model_config.model_path
+    if updater.model_config.is_draft_model and not _head_is_bundled():
+        return True, "Succeeded to update model weights."  # the checkpoint is the target's alone
     try:
         cause = misfit(_served, _needed_shapes(updater.model_config, path)) if _served else None
     except Exception as error:  # each format's reader has errors of its own

@@ -1,6 +1,7 @@
 """Further sets of CUDA graphs for a model, captured by SGLang's own runner."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
@@ -28,13 +29,23 @@ def capture(
     runner: ModelRunner, backend: AttentionBackend, coarse_up_to: int | None = None, **options: int
 ) -> DecodeCudaGraphRunner:
     """A graph runner like the model's own, on another attention backend."""
-    global _max_batch_size
     own_backend, runner.attn_backend = runner.attn_backend, backend
-    _max_batch_size = coarse_up_to
     try:
-        return type(runner.decode_cuda_graph_runner)(runner, attn_backend=backend, **options)
+        with batches_up_to(coarse_up_to):
+            return type(runner.decode_cuda_graph_runner)(runner, attn_backend=backend, **options)
     finally:
-        runner.attn_backend, _max_batch_size = own_backend, None
+        runner.attn_backend = own_backend
+
+
+@contextmanager
+def batches_up_to(largest: int | None) -> Iterator[None]:
+    """Graphs that are captured meanwhile get coarse batch sizes up to this one, if it is given."""
+    global _max_batch_size
+    _max_batch_size = largest
+    try:
+        yield
+    finally:
+        _max_batch_size = None
 
 
 def _fewer_batch_sizes(

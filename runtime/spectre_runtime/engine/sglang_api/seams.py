@@ -22,6 +22,7 @@ _CONTROL = "managers.tokenizer_control_mixin.TokenizerControlMixin"
 _GATED_DELTA = "layers.attention.linear.gdn_backend.GDNAttnBackend"
 _HYBRID = "layers.attention.hybrid_linear_attn_backend"
 _FLASHINFER = "layers.attention.flashinfer_backend"
+_ALGORITHM = "speculative.spec_info.SpeculativeAlgorithm"
 _DETOKENIZER = "managers.detokenizer_manager.DetokenizerManager"
 
 
@@ -74,6 +75,18 @@ class Seam(StrEnum):
     MAX_LOGITS_ROWS = "model_executor.model_runner.ModelRunner.max_decode_logits_rows"
     PLAN_FLASHINFER_PREFILL = f"{_FLASHINFER}.FlashInferIndicesUpdaterPrefill.call_begin_forward"
     MAMBA2_STATE_UPDATE = "layers.attention.mamba.mamba.selective_state_update"
+
+    # Draft heads
+    RESOLVE_HEAD_ARGUMENTS = "arg_groups.speculative_hook._handle_eagle_family"
+    CREATE_SPECULATIVE_WORKER = f"{_ALGORITHM}.create_worker"
+    CREATE_FUTURE_MAP = f"{_ALGORITHM}.create_future_map"
+    SUPPORTS_GRAMMAR_OVERLAP = f"{_ALGORITHM}.supports_grammar_overlap"
+    SUPPORTS_MIXED_CHUNK = f"{_ALGORITHM}.supports_mixed_chunk"
+    RESERVED_CONTEXT = "managers.utils.compute_num_reserved_tokens"
+    BUILD_DRAFT_TREE = "speculative.eagle_worker_v2.build_eagle_verify_input"
+    CREATE_DRAFT_BACKEND = "speculative.draft_utils.DraftBackendFactory._create_backend"
+    READ_DRAFT_SLOTS = "speculative.eagle_worker_common.assign_draft_cache_locs_contiguous_func"
+    GATHER_HEAD_STATE = "managers.overlap_utils.gather_spec_extras"
 
     # Adapters and images
     LORA_SPECULATION_CHECK = "arg_groups.lora_hook.check_lora_speculative_compatibility"

@@ -27,9 +27,17 @@ def default_arguments(spec: WorkerSpec) -> list[str]:
         arguments += [*CPU_ARGUMENTS, "--chunked-prefill-size", str(chunk)]
     elif drafts:
         arguments += ["--chunked-prefill-size", str(GPU_DRAFTER_CHUNK)]
-    if isinstance(spec, TargetSpec):
-        arguments += ["--speculative-algorithm", ALGORITHM]
-        arguments += ["--speculative-num-draft-tokens", str(spec.max_gamma)]
-        arguments += ["--speculative-num-steps", str(spec.max_gamma - 1)]
-        arguments += ["--speculative-eagle-topk", "1"]  # or Blackwell loses its default backend
+    return arguments
+
+
+def speculative_arguments(spec: WorkerSpec) -> list[str]:
+    """These come last, and win: SGLang sizes its buffers by them, so they state the widest pass."""
+    if not isinstance(spec, TargetSpec):
+        return []
+    arguments = ["--speculative-algorithm", spec.head.algorithm if spec.head else ALGORITHM]
+    arguments += ["--speculative-num-draft-tokens", str(spec.max_gamma)]
+    arguments += ["--speculative-num-steps", str(spec.max_gamma - 1)]
+    arguments += ["--speculative-eagle-topk", "1"]  # or Blackwell loses its default backend
+    if spec.head:
+        arguments += ["--speculative-draft-model-path", spec.head.path]
     return arguments

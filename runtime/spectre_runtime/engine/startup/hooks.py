@@ -38,6 +38,12 @@ def install(spec: WorkerSpec) -> None:
         target.register()
         hooks |= target.HOOKS | late_drafts.HOOKS | reserved_kv.HOOKS | stops.HOOKS
         hooks |= adapters.HOOKS | media.HOOKS | reply_counts.HOOKS | streams.HOOKS
+    if isinstance(spec, TargetSpec) and spec.head:
+        # Only here, since SGLang's draft worker takes long to import.
+        from spectre_runtime.engine.cpu import head as cpu_head
+        from spectre_runtime.engine.head import hooks as head
+
+        hooks |= head.HOOKS | (cpu_head.HOOKS if spec.device == "cpu" else {})
     if isinstance(spec, DrafterSpec):
         hooks |= drafter.HOOKS
     install_hooks(hooks)

@@ -4,6 +4,7 @@ import torch
 from sglang.srt.managers.overlap_utils import FutureMap
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
+from sglang.srt.runtime_context import get_spec
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.spec_info import SpecInput, SpecInputType
@@ -36,6 +37,11 @@ class SpectreAlgorithm(CustomSpecAlgo):
         return FutureMap(device, self, req_to_token_pool, **needs)
 
 
+def reads_hidden_states() -> bool:
+    """A trained head does. A model of its own, as with STANDALONE, does not."""
+    return get_spec().speculative_algorithm in ("EAGLE", "EAGLE3")
+
+
 class ChainVerifyInput(DFlashVerifyInput):
     """For real rounds and graph capture alike. A chain needs only the causal mask, as in DFlash."""
 
@@ -46,7 +52,8 @@ class ChainVerifyInput(DFlashVerifyInput):
         positions: torch.Tensor | None = None,
         widths: list[int] | None = None,
     ) -> None:
-        super().__init__(tokens, positions, width, capture_hidden_mode=CaptureHiddenMode.NULL)
+        captured = CaptureHiddenMode.FULL if reads_hidden_states() else CaptureHiddenMode.NULL
+        super().__init__(tokens, positions, width, capture_hidden_mode=captured)
         self.widths = widths  # each request's own, on a backend that allows it
 
 

@@ -40,8 +40,9 @@ class HostSeqLens:
             self._pending_copy, self._pending_rows = None, {}
         return torch.tensor([self._length_by_row[row] for row in _rows(batch)])
 
-    def verified(self, batch: ScheduleBatch, width: int, new_lengths: torch.Tensor) -> None:
-        if width == 1:
+    def verified(self, batch: ScheduleBatch, is_plain: bool, new_lengths: torch.Tensor) -> None:
+        """A round with a head is not plain: its backend's plan, too, must have been uploaded."""
+        if is_plain:
             if self._plan_uploaded is None:  # a pass with no graph
                 self.plan_uploaded()
             for row in _rows(batch):

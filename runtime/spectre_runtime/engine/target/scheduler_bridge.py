@@ -141,10 +141,13 @@ class SchedulerBridge:
         with self._host_timer:
             self._rounds.launched(planned)
 
-    def verified(self, done: Round, runs: torch.Tensor, stopwatch: Stopwatch) -> None:
-        """Each row of `runs` is a length, then the sampled tokens."""
+    def verified(
+        self, done: Round, runs: torch.Tensor, stopwatch: Stopwatch, drafting: Stopwatch | None
+    ) -> None:
+        """Each row of `runs` is a length, then the sampled tokens. `drafting` timed a head."""
 
         def commit(rows: list[list[int]], seconds: float) -> None:
+            done.wait += drafting.seconds() if drafting else 0.0
             before, self._previous_round = self._previous_round, stopwatch
             overhead = max(0.0, stopwatch.gap_after(before) - done.wait) if before else 0.0
             self._rounds.finish(done, [row[1 : 1 + row[0]] for row in rows], seconds, overhead)

@@ -16,6 +16,7 @@ from spectre_runtime.engine.passes.device import Stopwatch, cells_of, host_buffe
 from spectre_runtime.engine.target.algorithm import ChainVerifyInput
 from spectre_runtime.engine.target.late_drafts import before_replay
 from spectre_runtime.engine.target.width_backends import WidthBackends
+from spectre_runtime.spec.sources.base import ON_DEVICE
 
 PADDING = -1  # equals no sampled token
 
@@ -35,10 +36,16 @@ class VerifyPass:
         self._last_position = worker.model_runner.model_config.context_len - 1
 
     def launch(
-        self, batch: ScheduleBatch, last_tokens: torch.Tensor, width: int, drafts: list[list[int]]
+        self,
+        batch: ScheduleBatch,
+        last_tokens: torch.Tensor,
+        width: int,
+        drafts: list[list[int]],
+        on_device: torch.Tensor | None = None,
     ) -> LaunchedPass:
+        """`on_device` is [requests, width - 1], and holds the drafts that are ON_DEVICE."""
         stopwatch = Stopwatch(self._device)
-        chains = self.chains(last_tokens, drafts, width)
+        chains = self.chains(last_tokens, drafts, width, on_device)
         result = self.run(batch, chains, [1 + len(row) for row in drafts])
         return LaunchedPass(result, chains, drafts, stopwatch)
 
@@ -48,6 +55,7 @@ class VerifyPass:
         last_tokens: torch.Tensor,
         width: int,
         await_drafts: Callable[[], list[list[int]]],
+        on_device: torch.Tensor | None = None,
     ) -> LaunchedPass:
         """Prepare the pass first. Once drafts arrive, only their copy and the replay are left."""
         batch_size = len(last_tokens)
@@ -64,18 +72,29 @@ class VerifyPass:
             cells[:] = array("q", _flat(drafts, width - 1, padding=0))
             stopwatch.start()
             places.copy_(staged, non_blocking=True)
+            if on_device is not None:
+                places.copy_(torch.where(places == ON_DEVICE, on_device, places))
 
         with before_replay(enter_drafts):
             result = self.run(batch, last_tokens[:, None].expand(-1, width), [width] * batch_size)
-        return LaunchedPass(result, self.chains(last_tokens, drafts, width), drafts, stopwatch)
+        chains = self.chains(last_tokens, drafts, width, on_device)
+        return LaunchedPass(result, chains, drafts, stopwatch)
 
     def chains(
-        self, last_tokens: torch.Tensor, drafts: list[list[int]], width: int
+        self,
+        last_tokens: torch.Tensor,
+        drafts: list[list[int]],
+        width: int,
+        on_device: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """[requests, width]: the last committed token, then drafts, then padding."""
         if width == 1:
             return last_tokens[:, None]
+        if on_device is not None and drafts.count([ON_DEVICE] * (width - 1)) == len(drafts):
+            return torch.cat([last_tokens[:, None], on_device], 1)
         padded = to_device(_flat(drafts, width - 1, PADDING), self._device).view(-1, width - 1)
+        if on_device is not None:
+            padded = torch.where(padded == ON_DEVICE, on_device, padded)
         return torch.cat([last_tokens[:, None], padded], 1)
 
     def run(
@@ -100,14 +119,17 @@ class VerifyPass:
         batch.spec_info = ChainVerifyInput(
             width, tokens, positions, lengths if skips_padding else None
         )
+        host_lengths = batch.seq_lens_cpu, batch.seq_lens_sum
         if batch.seq_lens_cpu is not None:
             # Backends that plan on the host take a DFlash input's lengths to include the chain.
             batch.seq_lens_cpu = batch.seq_lens_cpu + width
             batch.seq_lens_sum = int(batch.seq_lens_cpu.sum())
         with self._backends.use(width):
             result = self._worker.forward_batch_generation(batch, is_verify=True)
+        batch.seq_lens_cpu, batch.seq_lens_sum = host_lengths
         if skips_padding:
             _restore_padding(result.logits_output, lengths, width)
+            batch.out_cache_loc = inputs[2].flatten()
         return result
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
-from sglang.srt.runtime_context import get_context, get_parallel
+from sglang.srt.runtime_context import get_context, get_parallel, get_spec
 
 from spectre_runtime.engine.cpu.attention import CpuAttention
 from spectre_runtime.engine.passes.graphs import capture, has_graphs, new_backend
@@ -64,8 +64,7 @@ class WidthBackends:
 
     def _build(self, width: int) -> _Backend:
         runner = self._runner
-        _set_configured_width(width)
-        try:
+        with configured_width(width):
             # One width runs at a time, so all share the scratch memory of SGLang's own backend.
             backend = new_backend(runner)
             runner.kv_index_translator.bind_and_verify_backends([backend])
@@ -73,11 +72,19 @@ class WidthBackends:
                 return _Backend(backend, None)
             shape = {"speculative_num_steps": width - 1, "speculative_num_draft_tokens": width}
             return _Backend(backend, capture(runner, backend, None, **shape))
-        finally:
-            _set_configured_width(self._widest)
 
 
-def _set_configured_width(width: int) -> None:
-    get_context().override(
-        "spectre.widths", speculative_num_steps=width - 1, speculative_num_draft_tokens=width
-    )
+@contextmanager
+def configured_width(width: int) -> Iterator[None]:
+    """SGLang's backends and graph runners read their width from its settings as they are built."""
+
+    def configure(tokens: int) -> None:
+        shape = {"speculative_num_steps": tokens - 1, "speculative_num_draft_tokens": tokens}
+        get_context().override("spectre.widths", **shape)
+
+    widest = get_spec().speculative_num_draft_tokens
+    configure(width)
+    try:
+        yield
+    finally:
+        configure(widest)

@@ -1,7 +1,7 @@
 """The speculative worker that SGLang's scheduler calls for every batch, on every rank."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.srt.managers.overlap_utils import decide_needs_cpu_seq_lens
@@ -9,19 +9,23 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.tp_worker import TpModelWorker
 from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
+from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
+from sglang.srt.speculative.eagle_info import EagleDraftInput
 from sglang.srt.speculative.spec_utils import (
     prepare_mamba_track_for_verify,
     record_stream_for_v2_verify,
 )
+from torch.nn.functional import pad
 
 from spectre_runtime.engine.passes.device import Stopwatch, describe_device
 from spectre_runtime.engine.passes.graphs import has_graphs
 from spectre_runtime.engine.passes.pools import is_recurrent
 from spectre_runtime.engine.sglang_api.hook_registry import install_hooks
 from spectre_runtime.engine.target import flashinfer_window, recurrent
-from spectre_runtime.engine.target.algorithm import NextRoundInput
+from spectre_runtime.engine.target.algorithm import NextRoundInput, reads_hidden_states
 from spectre_runtime.engine.target.host_seq_lens import HostSeqLens
 from spectre_runtime.engine.target.late_drafts import before_replay
 from spectre_runtime.engine.target.penalties import RunningPenalties
@@ -33,11 +37,18 @@ from spectre_runtime.engine.target.verify import LaunchedPass, VerifyPass
 from spectre_runtime.engine.target.width_backends import WidthBackends
 from spectre_runtime.spec.assembly import TargetCapabilities
 from spectre_runtime.spec.round import Round
+from spectre_runtime.spec.sources.head.source import depth_to_draft
 from spectre_runtime.worker_spec import TargetSpec, current_spec
+
+if TYPE_CHECKING:
+    from spectre_runtime.engine.head.head import Head
+
+# Gives SGLang the new lengths, from which it may prepare the next batch while a head still runs.
+Publish = Callable[[torch.Tensor], None]
 
 
 class SpeculativeWorker(BaseSpecWorker):
-    def __init__(self, target_worker: TpModelWorker, **_: Any) -> None:
+    def __init__(self, target_worker: TpModelWorker, **launch: Any) -> None:
         super().__init__()
         self._target_worker, self._draft_worker = target_worker, None
         self.model_runner = target_worker.model_runner
@@ -55,6 +66,19 @@ class SpeculativeWorker(BaseSpecWorker):
         if self._device == "cuda" and self.model_runner.sliding_window_size is not None:
             install_hooks(flashinfer_window.HOOKS)
         self.bridge: SchedulerBridge | None = None  # on rank 0 alone
+        self._head: Head | None = None
+        if spec.head:
+            from spectre_runtime.engine.head import head  # SGLang's worker takes long to import
+
+            self._head = head.Head(spec.head, target_worker, **launch)
+            # Through these SGLang gives it pools and backends, and updates its weights.
+            self._draft_worker = self._head.worker
+            self.draft_parallel_layout = self._head.worker.parallel_layout
+
+    @property
+    def last_shared_read_runner(self) -> ModelRunner:
+        """SGLang's scheduler reuses a batch's buffers once this runner has read them."""
+        return self._head.worker.draft_runner if self._head else self.model_runner
 
     def clear_cache_pool(self) -> None:
         """SGLang calls this once it has flushed the prefix cache."""
@@ -63,6 +87,8 @@ class SpeculativeWorker(BaseSpecWorker):
 
     def init_cuda_graphs(self) -> None:
         self._backends = WidthBackends(self.model_runner, self._spec)
+        if self._head:
+            self._head.build(self._backends.widths)
         self._verify = VerifyPass(self.target_worker, self._backends)
         if is_recurrent(self.model_runner.model_config):
             self._states = RecurrentStates(self.target_worker, self._backends)
@@ -70,7 +96,8 @@ class SpeculativeWorker(BaseSpecWorker):
     @torch.no_grad()
     def start(self, scheduler: Scheduler) -> None:
         spec, backends, runner = self._spec, self._backends, self.model_runner
-        if scheduler.enable_overlap and decide_needs_cpu_seq_lens([runner.attn_backend]):
+        attention = [runner.attn_backend, *(self._head.attention_backends if self._head else ())]
+        if scheduler.enable_overlap and decide_needs_cpu_seq_lens(attention):
             self._host_seq_lens = HostSeqLens(self._device)
         costs, self._prepares_ahead, fallbacks = run_startup_checks(
             self.target_worker, backends, self._verify, self._states, spec
@@ -84,54 +111,63 @@ class SpeculativeWorker(BaseSpecWorker):
                 costs,
                 has_graphs(runner),
                 fallbacks,
+                head_depths=self._head.depths if self._head else (),
             )
             self.bridge = SchedulerBridge(scheduler, spec, capabilities)
 
     def forward_batch_generation(
         self,
         batch: ScheduleBatch,
-        on_publish: Callable[[torch.Tensor], None] | None = None,
+        on_publish: Publish | None = None,
         **_: Any,
     ) -> GenerationBatchResult:
         if self._device != "cpu":
             record_stream_for_v2_verify(batch, None, torch.cuda.current_stream())
-        result = self._round(batch) if batch.forward_mode.is_decode() else self._prefill(batch)
-        if on_publish is not None:
-            on_publish(result.new_seq_lens)
-        return result
+        run = self._round if batch.forward_mode.is_decode() else self._prefill
+        return run(batch, on_publish or (lambda _: None))
 
-    def _prefill(self, batch: ScheduleBatch) -> GenerationBatchResult:
+    def _prefill(self, batch: ScheduleBatch, publish: Publish) -> GenerationBatchResult:
         if self.bridge:
             self.bridge.before_prefill(batch)
         stopwatch = Stopwatch(self._device)
         self._penalties.prefilled(batch)
         if self._host_seq_lens:
             self._host_seq_lens.prefilled(batch)
-        result = self.target_worker.forward_batch_generation(batch)
+        result = self.target_worker.forward_batch_generation(
+            batch,
+            capture_hidden_mode=CaptureHiddenMode.FULL if reads_hidden_states() else None,
+            return_kv_loc_plan=self._head is not None,
+        )
         tokens = self._ranks.broadcast(result.next_token_ids, src=0)
         result.new_seq_lens, result.next_draft_input = batch.seq_lens, NextRoundInput(tokens.long())
+        publish(result.new_seq_lens)
+        if self._head:
+            result.next_draft_input = self._head.prefill(batch, result)
         if self.bridge:
             self.bridge.prefilled(batch, tokens, stopwatch)
         return result
 
-    def _round(self, batch: ScheduleBatch) -> GenerationBatchResult:
+    def _round(self, batch: ScheduleBatch, publish: Publish) -> GenerationBatchResult:
         planned = self._plan(batch)
         # Rank 0 decides, since ranks could disagree on whether a reply met its deadline.
-        width, drafts = self._from_first_rank(
-            planned and (planned.width, None if planned.prepared_ahead else planned.drafts)
-        )
+        width, depth, drafts = self._from_first_rank(planned and self._orders(planned))
         if self._host_seq_lens:
             batch.seq_lens_cpu = self._host_seq_lens.for_batch(batch)
+            batch.seq_lens_sum = int(batch.seq_lens_cpu.sum())
+        last_tokens, on_device, drafting = batch.spec_info.bonus_tokens, None, None
+        if self._head and depth:
+            drafting = Stopwatch(self._device)
+            on_device = pad(self._head.draft(batch, depth), (0, width - 1 - depth))
+            drafting.stop()
         if self._states:
             prepare_mamba_track_for_verify(batch)
-        last_tokens = batch.spec_info.bonus_tokens
         if drafts is None:
             launched = self._verify.launch_ahead(
-                batch, last_tokens, width, lambda: self._late_drafts(planned)
+                batch, last_tokens, width, lambda: self._late_drafts(planned), on_device
             )
         else:
             with before_replay(self._host_seq_lens.plan_uploaded if self._host_seq_lens else None):
-                launched = self._verify.launch(batch, last_tokens, width, drafts)
+                launched = self._verify.launch(batch, last_tokens, width, drafts, on_device)
         if self.bridge and planned:
             self.bridge.launched(planned)
 
@@ -140,15 +176,25 @@ class SpeculativeWorker(BaseSpecWorker):
         result.next_token_ids, result.accept_lens = sampled.flatten(), lengths.to(torch.int32)
         result.speculative_num_draft_tokens, result.spectre_drafts = width, launched.drafts
         result.new_seq_lens = batch.seq_lens + lengths
-        result.next_draft_input = NextRoundInput(sampled.gather(1, lengths[:, None] - 1).flatten())
+        bonus_tokens = sampled.gather(1, lengths[:, None] - 1).flatten()
+        next_input = EagleDraftInput if self._head else NextRoundInput
+        result.next_draft_input = next_input(bonus_tokens=bonus_tokens)
         if self._host_seq_lens:
-            self._host_seq_lens.verified(batch, width, result.new_seq_lens)
-        if self.bridge and planned:
-            runs = torch.cat([lengths[:, None], sampled], 1)
-            self.bridge.verified(planned, runs, launched.stopwatch)
+            self._host_seq_lens.verified(batch, width == 1 and not self._head, result.new_seq_lens)
         if self._states:
             self._states.commit(batch, result.accept_lens, width)
+        publish(result.new_seq_lens)
+        if self._head:
+            self._head.extend(batch, result)
+        if self.bridge and planned:
+            runs = torch.cat([lengths[:, None], sampled], 1)
+            self.bridge.verified(planned, runs, launched.stopwatch, drafting)
         return result
+
+    def _orders(self, planned: Round) -> tuple[int, int, list[list[int]] | None]:
+        """The width, the head's depth, and the drafts unless they follow the prepared pass."""
+        planned.depth = depth_to_draft(planned, self._head.depths) if self._head else 0
+        return planned.width, planned.depth, None if planned.prepared_ahead else planned.drafts
 
     def _plan(self, batch: ScheduleBatch) -> Round | None:
         if not self.bridge:
@@ -173,7 +219,10 @@ class SpeculativeWorker(BaseSpecWorker):
         penalised = batch.sampling_info.has_penalties
         if penalised:
             self._penalties.apply(batch, output.next_token_logits, chains)
-        sampled = sample_chains(self.model_runner, batch, output, chains, launched.drafts)
+        drafts = launched.drafts
+        if batch.has_grammar and self._head:  # its masks are built on the host
+            drafts = [row[1 : 1 + len(d)] for row, d in zip(chains.tolist(), drafts, strict=True)]
+        sampled = sample_chains(self.model_runner, batch, output, chains, drafts)
         sampled = self._ranks.broadcast(sampled, src=0)
         lengths = run_lengths(chains, sampled)
         if penalised:

@@ -53,6 +53,7 @@ class Estimate:
     cost: PassCost | None = None  # behind the forecast
     can_draft: bool = True  # for at least one request of this batch
     needs_tokens: bool = False  # the host must have the last pass's tokens before the next launch
+    depth: int = 0  # drafts that every rank makes on its device
 
 
 class Selection(Enum):

@@ -1,0 +1,124 @@
+"""Drives SGLang's draft worker. Verification and sampling stay ours.
+
+The head's KV has the target's slot numbers, so freeing, retraction and prefix sharing need no work.
+An entry depends on the target's hidden state and the next token, never on who drafted that token.
+So `extend` after every round keeps it in step.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from sglang.srt.layers.moe.utils import (
+    speculative_moe_a2a_backend_context,
+    speculative_moe_backend_context,
+)
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.tp_worker import TpModelWorker
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.speculative.eagle_info import EagleDraftInput
+from sglang.srt.speculative.eagle_worker_v2 import EagleDraftWorker
+from sglang.srt.speculative.spec_utils import draft_tp_context
+from sglang.srt.speculative.standalone_worker_v2 import StandaloneDraftWorker
+
+from spectre_runtime.engine.cpu.weights import optimize
+from spectre_runtime.engine.passes.graphs import batches_up_to
+from spectre_runtime.engine.target.width_backends import configured_width
+from spectre_runtime.widths import largest_graph_batch
+from spectre_runtime.worker_spec import HeadSpec
+
+# What SGLang's worker, and its runner, hold for one width of pass and the depth that fills it.
+_WORKER_STATE = (
+    "speculative_num_steps",
+    "speculative_num_draft_tokens",
+    "draft_attn_backend",
+    "draft_extend_attn_backend",
+    "cuda_graph_runner",
+    "cuda_graph_runner_for_draft_extend",
+    "_topk1_parents_prealloc",
+    "_topk1_score_indices_prealloc",
+)
+_RUNNER_STATE = ("attn_backend", "draft_attn_backend", "prefill_cuda_graph_runner")
+
+
+class Head:
+    def __init__(self, spec: HeadSpec, target: TpModelWorker, **launch: Any) -> None:
+        """Loads its weights. SGLang then builds its backends, for the widest pass."""
+        kind = StandaloneDraftWorker if spec.algorithm == "STANDALONE" else EagleDraftWorker
+        self.worker = worker = kind(target_worker=target, **launch)
+        self._widest = worker.speculative_num_draft_tokens
+        self._max_depth = min(spec.steps, self._widest - 1)
+        self._states: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._set_width(self._widest)
+
+    def build(self, widths: Sequence[int]) -> None:
+        """Backends and graphs for the other widths, as SGLang's adaptive mode builds them."""
+        worker = self.worker
+        if worker.device == "cpu":
+            optimize(worker.draft_runner.model)
+        worker.init_cuda_graphs()
+        self._remember(self._widest)
+        worker.draft_runner.prefill_cuda_graph_runner = None  # captured on the widest's backend
+        for width in sorted({*widths, self._max_depth + 1} - {self._widest}, reverse=True):
+            largest = largest_graph_batch(width)
+            with self._scope(), configured_width(width), batches_up_to(largest):
+                self._set_width(width)
+                worker.init_attention_backend()
+                worker._capture_cuda_graphs()
+            self._remember(width)
+        self.depths = [w - 1 for w in sorted(self._states) if 1 <= w - 1 <= self._max_depth]
+
+    @property
+    def attention_backends(self) -> list[Any]:
+        worker, runner = self._states[self._max_depth + 1]
+        return [each for each in (worker["draft_attn_backend"], runner["attn_backend"]) if each]
+
+    def prefill(self, batch: ScheduleBatch, result: GenerationBatchResult) -> EagleDraftInput:
+        output, plan, result.kv_loc_plan = result.logits_output, result.kv_loc_plan, None
+        with self._using(self._widest):
+            return self.worker._draft_extend_for_prefill(
+                batch, output.hidden_states, result.next_token_ids, output.mm_input_embeds, plan
+            )
+
+    def draft(self, batch: ScheduleBatch, depth: int) -> torch.Tensor:
+        """[requests, depth] tokens. They may lie in graphs' memory: copy them before a replay."""
+        with self._using(depth + 1):
+            return self.worker.draft(batch).tokens
+
+    def extend(self, batch: ScheduleBatch, result: GenerationBatchResult) -> None:
+        """Take in the runs. It leaves each request's next first draft in `next_draft_input`."""
+        with self._using(result.speculative_num_draft_tokens):
+            self.worker._draft_extend_for_decode(batch, result)
+
+    def _set_width(self, width: int) -> None:
+        """A wider pass needs only `extend`, and for one step SGLang builds nothing else."""
+        worker = self.worker
+        worker.speculative_num_steps = width - 1 if 1 < width <= self._max_depth + 1 else 1
+        worker.speculative_num_draft_tokens = worker.speculative_num_steps + 1
+        worker._rebuild_topk1_chain_buffers()
+        worker.speculative_num_draft_tokens = width
+
+    def _remember(self, width: int) -> None:
+        worker, runner = self.worker, self.worker.draft_runner
+        self._states[width] = (
+            {name: getattr(worker, name) for name in _WORKER_STATE},
+            {name: getattr(runner, name) for name in _RUNNER_STATE},
+        )
+
+    @contextmanager
+    def _using(self, width: int) -> Iterator[None]:
+        worker, runner = self._states[width]
+        vars(self.worker).update(worker)
+        vars(self.worker.draft_runner).update(runner)
+        with self._scope():
+            yield
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        with (
+            draft_tp_context(self.worker.parallel_layout),
+            speculative_moe_backend_context(),
+            speculative_moe_a2a_backend_context(),
+        ):
+            yield

@@ -1,0 +1,50 @@
+"""With a head the server keeps SGLang's name for the algorithm, which its models and pools ask for.
+
+These hooks put our worker behind that name, and undo what SGLang does for its own.
+"""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+from sglang.srt.server_args import ServerArgs
+
+from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.startup.fatal import fatal
+from spectre_runtime.engine.target.unsupported import refusal
+from spectre_runtime.engine.target.worker import SpeculativeWorker
+
+
+def _resolve_arguments(original: Callable[..., None], server_args: ServerArgs) -> None:
+    """Without SGLang's cap of 48 requests, and with overlap wherever the user has it."""
+    if reason := refusal(server_args):
+        fatal(reason)
+    given = resolving_view(server_args)
+    kept = {n: getattr(given, n) for n in ("max_running_requests", "disable_overlap_schedule")}
+    declare_resolution(server_args, "spectre.head", max_running_requests=1)  # or it logs its cap
+    original(server_args)
+    declare_resolution(server_args, "spectre.head", **kept)
+
+
+def _only_the_tokens(_: Callable[..., Any], *args: Any, **kwargs: Any) -> SimpleNamespace:
+    """A chain needs no tree and no mask."""
+    _batch, _input, _parents, _scores, tokens, _probabilities = args
+    return SimpleNamespace(tokens=tokens)
+
+
+def _without_host_lengths(original: Callable[..., Any], *args: Any, **needs: bool) -> Any:
+    return original(*args, **needs | {"needs_cpu_seq_lens": False})  # the worker keeps them
+
+
+HOOKS: Hooks = {
+    Seam.RESOLVE_HEAD_ARGUMENTS: _resolve_arguments,
+    Seam.CREATE_SPECULATIVE_WORKER: lambda *_: SpeculativeWorker,
+    Seam.CREATE_FUTURE_MAP: _without_host_lengths,
+    Seam.BUILD_DRAFT_TREE: _only_the_tokens,
+    # A grammar's masks are built on the host, from the request's latest tokens.
+    Seam.SUPPORTS_GRAMMAR_OVERLAP: lambda *_: False,
+    Seam.SUPPORTS_MIXED_CHUNK: lambda *_: False,
+    # Our passes clamp their positions, so an answer may fill the whole context.
+    Seam.RESERVED_CONTEXT: lambda _: 0,
+}
