@@ -1,4 +1,4 @@
-"""The quick tier, `pytest --quick`."""
+"""The quick tier, `pytest --quick`, and rules for every test."""
 
 import sys
 from pathlib import Path
@@ -27,6 +27,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out by --quick")
+    # Or an assertion in a test's thread could not fail the test.
+    config.addinivalue_line("filterwarnings", "error::pytest.PytestUnhandledThreadExceptionWarning")
 
 
 def pytest_ignore_collect(collection_path, config):

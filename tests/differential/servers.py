@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors.numpy import load_file, save_file
 
-from tests.servers.harness import ONE_CORE_EACH, deployment, plain_server, started_together
+from tests.servers.harness import CORES, ONE_CORE_EACH, deployment, plain_server, started_together
 from tests.servers.tiny_models import SHORT_VOCABULARY, tiny_pair
 
 # Each of these tokens is followed by the next. The text is model-written.
@@ -19,12 +19,13 @@ VOCABULARY = SHORT_VOCABULARY + len(SCRIPT)
 SCRIPT_IDS = dict(zip(SCRIPT, range(SHORT_VOCABULARY, VOCABULARY), strict=True))
 EOS = 2
 CONTEXT = 512
+CHUNK = 64
 NAME = "tiny"
 WEIGHT = "model.layers.0.mlp.down_proj.weight"
 FLAGS = (
     "--tool-call-parser qwen --reasoning-parser qwen3 --enable-streaming-session "
     "--enable-return-hidden-states --enable-custom-logit-processor --enable-response-store "
-    "--chunked-prefill-size 64"
+    f"--chunked-prefill-size {CHUNK}"
 )
 
 
@@ -74,7 +75,7 @@ def both_servers(folder, *flags, passed_on=FLAGS):
         target_args=passed_on,
         served_model_name=NAME,
         cpu_kernel="stock",
-        target_cpus="0",
+        target_cpus=str(CORES[0]),
     )
     with started_together(ours, plain) as both:
         yield both

@@ -3,28 +3,14 @@
 import pytest
 
 from tests.servers.harness import ONE_CORE_EACH, deployment
-from tests.servers.tiny_models import DRAFTER_NOISE, SMOL, VOCABULARY, tiny_model
+from tests.servers.tiny_models import DRAFTER_NOISE, VOCABULARY, tiny_model
 
-TWIN_CONTEXT = 512
-TWIN_CHUNK = 64
 TINY_DRAFTER_CONTEXT = 1536
 
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     return tmp_path_factory.mktemp("models")
-
-
-@pytest.fixture(scope="session")
-def twin():
-    """Real weights on both sides, so that boundaries fall inside accepted runs.
-
-    The overlap scheduler is on, as on a GPU.
-    """
-    extra = f"--chunked-prefill-size {TWIN_CHUNK} --enable-custom-logit-processor --enable-metrics"
-    pair = ["--target", SMOL, "--draft", SMOL, "--context-length", TWIN_CONTEXT, "--overlap"]
-    with deployment(*pair, *ONE_CORE_EACH, "--target-args", extra) as running:
-        yield running
 
 
 @pytest.fixture(scope="session")
@@ -53,8 +39,8 @@ def tiny(tiny_target, tiny_drafter):
 @pytest.fixture(autouse=True)
 def first_settings(request):
     """So that no test depends on the settings that another has left."""
-    for name in {"tiny", "twin"} & set(request.fixturenames):
-        request.getfixturevalue(name).reset()
+    if "tiny" in request.fixturenames:
+        request.getfixturevalue("tiny").reset()
 
 
 @pytest.fixture(params=["parallel", pytest.param("ordinary", marks=pytest.mark.extended)])

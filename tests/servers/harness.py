@@ -89,6 +89,11 @@ def text_of(chunks):
     return "".join(chunk.choices[0].text for chunk in chunks)
 
 
+def token_ids_of(chunks):
+    """Of a stream that was asked for with `return_token_ids`."""
+    return [token for chunk in chunks for token in chunk.choices[0].token_ids]
+
+
 def take(stream, count):
     return text_of(next(stream) for _ in range(count))
 
@@ -144,6 +149,11 @@ class Server:
     def tokens(self, prompt, count=24, **extra):
         """Exactly `count` greedy token ids."""
         return self.complete(prompt, count, {"ignore_eos": True, **extra}).choices[0].token_ids
+
+    def token_stream(self, prompt, count):
+        """Chunks that hold exactly `count` greedy token ids in all."""
+        extra = {"ignore_eos": True, "return_token_ids": True}
+        return self.complete(prompt, count, extra, stream=True)
 
     def flush_cache(self):
         eventually(lambda: self.http.post("/flush_cache").is_success, "the cache is flushed")

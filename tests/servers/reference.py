@@ -25,11 +25,34 @@ def logits_along(name, prompt, answer):
         return _model(str(name))(tokens, logits_to_keep=len(answer)).logits[0]
 
 
-def assert_greedy(name, prompt, answer):
+def _penalised(logits, answer, frequency_penalty=0, presence_penalty=0, repetition_penalty=1):
+    """As in SGLang, penalties count the answer's tokens and not the prompt's."""
+    import torch
+
+    tokens = torch.nn.functional.one_hot(torch.tensor(answer), logits.shape[1])
+    counts = tokens.cumsum(0) - tokens
+    logits = logits - frequency_penalty * counts - presence_penalty * (counts > 0)
+    scale = torch.where(counts > 0, repetition_penalty, 1)
+    return torch.where(logits < 0, logits * scale, logits / scale)
+
+
+def assert_greedy(name, prompt, answer, **penalties):
     """Every token is the reference's best, or within a near tie of it."""
     logits = logits_along(name, prompt, answer)
+    if penalties:
+        logits = _penalised(logits, answer, **penalties)
     shortfall = logits.max(1).values - logits[range(len(answer)), answer]
     assert float(shortfall.max()) <= NEAR_TIE, shortfall
+
+
+def greedy(name, prompt, count, **penalties):
+    """The reference's own answer. It takes a pass a token, so it suits the smallest models."""
+    answer = []
+    for _ in range(count):
+        answer.append(0)  # any token, since its own logits do not depend on it
+        logits = _penalised(logits_along(name, prompt, answer), answer, **penalties)
+        answer[-1] = int(logits[-1].argmax())
+    return answer
 
 
 def random_prompts(count, length=12, seed=0, below=49000):

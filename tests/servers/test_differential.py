@@ -6,9 +6,9 @@ from safetensors.numpy import load_file, save_file
 from tests.differential import admin, refused
 from tests.differential.mix import run_mix
 from tests.differential.requests import TOOLS
-from tests.differential.servers import EOS, SCRIPT_IDS, both_servers
+from tests.differential.servers import CHUNK, CONTEXT, EOS, SCRIPT_IDS, both_servers
 from tests.servers import odd_requests
-from tests.servers.harness import model_accepted
+from tests.servers.harness import at_once, model_accepted
 from tests.servers.reference import assert_greedy, random_prompts
 from tests.servers.tiny_models import SHORT_VOCABULARY
 
@@ -103,6 +103,116 @@ def test_a_session_goes_on_from_a_stop_inside_a_run(ours):
     second = generate(ours, [40], {"max_new_tokens": 1}, session_params=session)
     assert second["meta_info"]["prompt_tokens"] == len(prompt) + len(first["output_ids"]) + 1
     ours.http.post("/close_session", json={"session_id": session["id"]})
+
+
+def ending(reply):
+    meta = reply["meta_info"]
+    scored = [entry[1] for entry in meta.get("output_token_logprobs", ())]
+    return reply["text"], reply["output_ids"], meta["finish_reason"], scored
+
+
+@pytest.mark.parametrize(
+    ("params", "last"),
+    [
+        ({}, None),
+        ({"stop": ['"locate", "arg']}, '", "arguments": {"'),
+        ({"stop": ["Lima", "locate"]}, "locate"),
+        ({"stop": ["Lima", '{"city']}, 'city": "Lima'),
+        ({"stop": ["Lima"], "stop_token_ids": [SCRIPT_IDS["locate"]]}, "locate"),
+        ({"stop": ["locate"], "stop_token_ids": [SCRIPT_IDS['city": "Lima']]}, "locate"),
+        ({"stop_token_ids": [SCRIPT_IDS["locate"]], "min_new_tokens": 3}, "locate"),
+    ],
+    ids=[
+        "the end of the sequence",
+        "a string of several tokens",
+        "the later string listed first",
+        "two strings that end in one token",
+        "a token before a string",
+        "a string before a token",
+        "a token just after min_tokens",
+    ],
+)
+def test_an_answer_ends_at_the_first_stop_inside_a_run(ours, plain, params, last):
+    prompt = [*PROMPTS[0], SCRIPT_IDS["Checking"]]
+    expected = generate(plain, prompt, params, return_logprob=True)
+    assert expected["output_ids"][-1] == SCRIPT_IDS.get(last, EOS)
+    with ours.speculating("serial", gamma=8):
+        assert ending(generate(ours, prompt, params, return_logprob=True)) == ending(expected)
+
+
+def test_min_tokens_holds_off_a_stop_token_inside_a_run(ours, plain):
+    prompt, stop = [*PROMPTS[0], SCRIPT_IDS["Checking"]], SCRIPT_IDS["locate"]
+    params = {"stop_token_ids": [stop], "min_new_tokens": 4, "max_new_tokens": 12}
+    expected = generate(plain, prompt, params)
+    assert stop not in expected["output_ids"][:4]
+    with ours.speculating("serial", gamma=8):
+        assert ending(generate(ours, prompt, params)) == ending(expected)
+
+
+@pytest.mark.parametrize("mode", ["serial", "parallel"])
+def test_every_short_length_is_exact(ours, plain, mode):
+    def ask(server):
+        return at_once(lambda count: server.tokens(PROMPTS[1], count), range(1, 20))
+
+    with ours.speculating(mode, gamma=4):
+        assert ask(ours) == ask(plain)
+
+
+def test_requests_at_the_context_limit(ours, plain):
+    """The longest prompts leave no room to speculate, and then none to answer."""
+    (filler,) = random_prompts(1, CONTEXT, below=SHORT_VOCABULARY)
+
+    def ask(server, length):
+        params = {"temperature": 0, "max_new_tokens": CONTEXT - length, "ignore_eos": True}
+        body = {"input_ids": filler[:length], "sampling_params": params}
+        reply = server.http.post("/generate", json=body)
+        return ending(reply.json()) if reply.is_success else reply.status_code
+
+    lengths = [CONTEXT - 60, *range(CONTEXT - 16, CONTEXT + 1)]
+    expected = [ask(plain, length) for length in lengths]
+    assert expected[-1] == 400 != expected[1]
+    with ours.speculating("serial", gamma=4):
+        assert [ask(ours, length) for length in lengths] == expected
+
+
+@pytest.mark.parametrize("only_the_best", [{"min_p": 1.0}, {"top_k": 1}, {"top_p": 1e-6}])
+def test_sampling_filters_apply_at_every_position(ours, plain, only_the_best):
+    with ours.speculating("serial", gamma=4):
+        sampled = ours.tokens(PROMPTS[1], 40, temperature=5, **only_the_best)
+    assert sampled == plain.tokens(PROMPTS[1], 40)
+
+
+def test_three_choices_are_independent(ours):
+    with ours.speculating("serial", gamma=4):
+        reply = ours.complete(PROMPTS[1], 40, {"ignore_eos": True}, temperature=2, n=3)
+    assert len({tuple(choice.token_ids) for choice in reply.choices}) == 3
+
+
+def test_a_custom_logit_processor_decodes_plainly_beside_speculation(ours, plain, kind):
+    from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
+
+    expected = plain.tokens(PROMPTS[1], 40)
+    banning = {
+        "custom_logit_processor": DisallowedTokensLogitsProcessor.to_str(),
+        "custom_params": {"token_ids": [expected[5]]},
+    }
+    counted = ours.status().totals.plain_requests.get("custom_logit_processor", 0)
+    with ours.speculating(kind):
+        free, banned = at_once(lambda extra: ours.tokens(PROMPTS[1], 40, **extra), [{}, banning])
+    assert free == expected
+    assert banned == plain.tokens(PROMPTS[1], 40, logit_bias={str(expected[5]): -100})
+    assert ours.status().totals.plain_requests["custom_logit_processor"] == counted + 1
+
+
+def test_a_chunked_prompt_gets_a_second_turn_from_the_prefix_cache(ours, plain):
+    (prompt,) = random_prompts(1, 3 * CHUNK, seed=1, below=SHORT_VOCABULARY)
+    params = {"max_new_tokens": 20, "ignore_eos": True}
+    with ours.speculating("serial", gamma=4):
+        for _ in range(2):
+            reply = generate(ours, prompt, params)
+            assert ending(reply) == ending(generate(plain, prompt, params))
+            prompt += [*reply["output_ids"], 40]
+    assert reply["meta_info"]["cached_tokens"] >= 3 * CHUNK + 19
 
 
 def logprobs(reply):

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import threading
 import time
 
 import pytest
@@ -10,16 +9,18 @@ import zmq
 
 from spectre_runtime.link.protocol import wire
 from spectre_runtime.link.protocol.messages import Order, Release, Sync, Update
-from tests.servers.harness import at_once, eventually, take, text_of
-from tests.servers.reference import random_prompts
+from tests.servers.harness import at_once, eventually, meanwhile, take, text_of
+from tests.servers.reference import assert_greedy, random_prompts
 
 PROMPT = random_prompts(1)[0]
 ENDLESS = {"ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def expected(tiny):
-    return tiny.plainly(lambda: tiny.complete(PROMPT, 200, ENDLESS)).choices[0].text
+def expected(tiny, tiny_target):
+    choice = tiny.complete(PROMPT, 200, ENDLESS).choices[0]
+    assert_greedy(tiny_target, PROMPT, choice.token_ids)
+    return choice.text
 
 
 def test_a_frozen_drafter_opens_the_breaker_and_a_thawed_one_closes_it(tiny, expected, kind):
@@ -129,21 +130,14 @@ def test_native_requests_advance_and_keep_their_answers_under_saturating_draft_l
     prompts = random_prompts(4, seed=3)
     unshared = [tiny.drafter.tokens(prompt, 40) for prompt in prompts]
     tiny.drafter.flush_cache()
-    done = threading.Event()
 
-    def saturate(prompt):
-        while not done.is_set():
-            assert len(tiny.tokens(prompt, 100)) == 100
+    def saturate():
+        answers = at_once(lambda prompt: tiny.tokens(prompt, 100), random_prompts(16))
+        assert {len(answer) for answer in answers} == {100}
 
-    load = threading.Thread(target=at_once, args=(saturate, random_prompts(16)))
-    with tiny.speculating("ordinary", gamma=8):
-        load.start()
-        try:
-            eventually(lambda: tiny.status().drafters[0].requests >= 12, "it drafts for many")
-            shared = at_once(lambda prompt: tiny.drafter.tokens(prompt, 40), prompts)
-            # Now, because the load may take longer to drain than a rate is remembered.
-            eventually(lambda: tiny.status().drafters[0].native.tokens_per_s, "they are counted", 5)
-        finally:
-            done.set()
-            load.join()
+    with tiny.speculating("ordinary", gamma=8), meanwhile(saturate):
+        eventually(lambda: tiny.status().drafters[0].requests >= 12, "it drafts for many")
+        shared = at_once(lambda prompt: tiny.drafter.tokens(prompt, 40), prompts)
+        # Now, because the load may take longer to drain than a rate is remembered.
+        eventually(lambda: tiny.status().drafters[0].native.tokens_per_s, "they are counted", 5)
     assert shared == unshared

@@ -1,12 +1,9 @@
 """Sliding windows, experts and recurrent state, as target and as drafter, against transformers."""
 
-import os
-import signal
-
 import pytest
 
 from tests import cuda_standin
-from tests.servers.harness import ONE_CORE_EACH, deployment, eventually, side_by_side
+from tests.servers.harness import ONE_CORE_EACH, deployment, eventually, side_by_side, token_ids_of
 from tests.servers.reference import assert_greedy, logits_along, random_prompts
 from tests.servers.tiny_families import WINDOW, family_pair
 from tests.servers.tiny_models import SHORT_VOCABULARY
@@ -153,20 +150,17 @@ def test_retracted_requests_finish_with_the_reference_tokens(pair):
     assert_nothing_leaks(pair)
 
 
-def test_a_request_speculates_on_after_the_drafter_restarts(pair):
+def test_a_request_speculates_on_after_the_drafter_loses_its_state(pair):
     pair.set(mode="ordinary", gamma=GAMMA)
-    stream = pair.complete(
-        PROMPTS[0], 400, {"ignore_eos": True, "return_token_ids": True}, stream=True
-    )
-    chunks = [next(stream) for _ in range(5)]
-    with pair.slowed(0.4):
-        os.killpg(pair.status().drafters[0].pid, signal.SIGKILL)
-        eventually(lambda: pair.status().state == "degraded", "the drafter is missed")
-        pair.await_ready(timeout_s=200)
-        accepted = pair.status().totals.accepted
-    tokens = [token for chunk in [*chunks, *stream] for token in chunk.choices[0].token_ids]
-    assert pair.status().totals.accepted > accepted
-    assert_greedy(pair.target_folder, PROMPTS[0], tokens)
+    resyncs = pair.status().totals.resyncs
+    with pair.slowed(0.3):
+        stream = pair.token_stream(PROMPTS[0], 150)
+        chunks = [next(stream) for _ in range(5)]
+        pair.drafter.flush_cache()
+        eventually(lambda: pair.status().totals.resyncs > resyncs, "the loss is noticed")
+    with pair.speculating("ordinary"):
+        chunks += stream
+    assert_greedy(pair.target_folder, PROMPTS[0], token_ids_of(chunks))
     assert_nothing_leaks(pair)
 
 

@@ -1,4 +1,4 @@
-"""Two targets and two drafters, over TCP with a secret. The last two tests end the drafters."""
+"""Two targets and two drafters, over TCP with a secret. The last tests end the drafters."""
 
 import json
 import os
@@ -64,16 +64,18 @@ class Fleet:
         self.model, self.small_model = tiny_pair(folder, "qwen2")
         port = free_port()
         self.links = [f"tcp://{host}:{port}" for host in HOSTS]
-        # One target starts before its drafters are up, and one after.
-        self.drafters = [self.start_drafter(0)]
-        self.pooled = self._start_target("--draft-endpoint", f"tcp://{POOL}:{port}")
-        self.publish(*HOSTS)
-        self.drafters.append(self.start_drafter(1))
-        self.bare = self._start_target("--no-draft", "--admin-api-key", ADMIN_KEY)
+        self.drafters = [self.start_drafter(0), self.start_drafter(1)]
+        pooled = self._start_target("--draft-endpoint", f"tcp://{POOL}:{port}")
+        bare = self._start_target("--no-draft", "--admin-api-key", ADMIN_KEY)
+        self.pooled, self.bare = Deployment(pooled, lookup=True), Deployment(bare, lookup=True)
         self.bare.client.admin_api_key = ADMIN_KEY
+        self.publish(*HOSTS)  # only now, so that the pool's target has started with no drafter
+        for drafter in self.drafters:
+            drafter.await_ready()
         self.await_pool(*self.links)
         self.expected = self.pooled.plainly(lambda: answers_of(self.pooled))
-        assert_greedy(self.model, PROMPTS[0], self.expected[0])
+        for prompt, answer in zip(PROMPTS, self.expected, strict=True):
+            assert_greedy(self.model, prompt, answer)
 
     def start_drafter(self, number):
         own = ["--model", self.small_model, "--listen", self.links[number], "--cpus", CORES[-1]]
@@ -102,7 +104,7 @@ class Fleet:
 
     def _start_target(self, *flags):
         own = ["--target", self.model, "--target-cpus", CORES[0], "--drafter-wait", 1]
-        return Deployment(self._start("up", *own, "--no-lookup", *flags), lookup=True)
+        return self._start("up", *own, "--no-lookup", *flags)
 
 
 @pytest.fixture(scope="module")
@@ -248,7 +250,6 @@ def test_only_the_right_secret_gets_an_answer(fleet, secret, answered):
         assert "tokenizer" in refusal.reason
 
 
-@pytest.mark.extended
 def test_nothing_that_a_drafter_sends_changes_an_answer(fleet):
     target, address, is_attached = fleet.bare, free_link(), threading.Event()
     target.set(mode="ordinary")
@@ -315,24 +316,23 @@ def test_a_silent_connection_is_replaced(fleet):
 
 
 def test_a_rolling_restart_loses_no_request_and_no_reply(fleet):
-    """One drafter comes back as it was, and one under SGLang's own launcher."""
+    """One drafter comes back under SGLang's own launcher, and then the other leaves."""
     target = fleet.pooled
     target.set(mode="ordinary")
 
-    def restart(number, stop, start):
+    def drain(number, stop):
         await_requests(target, *fleet.links)
         stop(fleet.drafters[number])
         assert fleet.drafters[number].process.wait(30) == 0
         await_requests(target, fleet.links[1 - number])
-        fleet.drafters[number] = start(number)
-        fleet.await_pool(*fleet.links)
-        fleet.drafters[number].await_ready()
 
     # Slowed rounds leave the cores to the drafter that is starting.
     with undisturbed(target), under_load(target, fleet.expected), target.slowed(0.1):
-        restart(0, lambda drafter: drafter.process.terminate(), fleet.start_borrowed)
-        restart(1, lambda drafter: spectre(drafter, "down"), fleet.start_drafter)
-        await_requests(target, *fleet.links)
+        drain(0, lambda drafter: drafter.process.terminate())
+        fleet.drafters[0] = fleet.start_borrowed(0)
+        fleet.await_pool(*fleet.links)
+        fleet.drafters[0].await_ready()
+        drain(1, lambda drafter: spectre(drafter, "down"))
 
 
 @pytest.fixture
@@ -366,6 +366,9 @@ def test_a_borrowed_server_is_attached_under_load_and_no_answer_changes(fleet, b
 
 @pytest.mark.extended
 def test_requests_move_to_the_other_drafter_when_one_is_killed(fleet):
+    if fleet.drafters[1].process.poll() is not None:  # the rolling restart has stopped it
+        fleet.drafters[1] = fleet.start_drafter(1)
+        fleet.await_pool(*fleet.links)
     target = fleet.pooled
     expected = target.plainly(lambda: at_once(lambda prompt: target.tokens(prompt, 700), PROMPTS))
     target.await_ready()

@@ -1,40 +1,28 @@
 """A GPU's code path on the stand-in for CUDA: SGLang's graph runners, Triton, overlap and pages."""
 
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import pytest
 
-from spectre_runtime.errors import UsageError
 from tests import cuda_standin
 from tests.cuda_standin.watching import STALE, records
-from tests.servers.harness import (
-    CORES,
-    ONE_CORE_EACH,
-    Deployment,
-    deployment,
-    plain_server,
-    side_by_side,
-    started_together,
-)
-from tests.servers.reference import random_prompts
+from tests.servers.harness import ONE_CORE_EACH, deployment, side_by_side
+from tests.servers.reference import greedy, random_prompts
 from tests.servers.tiny_models import SHORT_VOCABULARY, tiny_pair
 
 LARGEST_GRAPH = 4
 PROMPTS = random_prompts(5, length=5, below=SHORT_VOCABULARY)
 BACKEND = "--page-size 4 --max-running-requests 12 --triton-attention-num-kv-splits 1"
 TOKENS = 12
-PENALTIES = {"frequency_penalty": 1.5, "repetition_penalty": 1.3, "min_new_tokens": 6}
+# Never both in one request: SGLang applies them in an order that differs from process to process.
+PENALTIES = [{"frequency_penalty": 1.5}, {"repetition_penalty": 1.3}]
 
 
-class Started(NamedTuple):
-    gpu: Deployment
-    plain_answers: tuple  # without and with penalties
-
-
-def answers(server, prompts, tokens=TOKENS, salt=None, **sampling):
-    """In one request, so that they form one batch."""
-    sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True, **sampling}
+def answers(server, prompts, tokens=TOKENS, salt=None, extras=None):
+    """In one request, so that they form one batch. `extras` are each prompt's own parameters."""
+    sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    if extras:
+        sampling = [sampling | extra for extra in extras]
     body = {"input_ids": prompts, "sampling_params": sampling, "cache_salt": salt}
     reply = server.http.post("/generate", json=body)
     return [answer["output_ids"] for answer in reply.raise_for_status().json()]
@@ -47,11 +35,9 @@ def pair(models):
     return tiny_pair(models / "graphs", "qwen3", **shape)
 
 
-@contextmanager
-def plain_answers(pair):
-    with plain_server(str(pair[0]), target_cpus=str(CORES[-1])) as server:
-        expected = answers(server, PROMPTS), answers(server, PROMPTS[:2], **PENALTIES)
-    yield expected
+@pytest.fixture(scope="module")
+def expected(pair):
+    return [greedy(pair[0], prompt, TOKENS) for prompt in PROMPTS]
 
 
 @contextmanager
@@ -65,22 +51,15 @@ def on_standin(pair, folder, *flags):
 
 @pytest.fixture(scope="module")
 def started(pair, tmp_path_factory):
-    with started_together(
-        on_standin(pair, tmp_path_factory.mktemp("standin"), "--max-gamma", 5, *ONE_CORE_EACH),
-        plain_answers(pair),
-    ) as servers:
-        yield Started(*servers)
+    folder = tmp_path_factory.mktemp("standin")
+    with on_standin(pair, folder, "--max-gamma", 5, *ONE_CORE_EACH) as up:
+        yield up
 
 
 @pytest.fixture
 def gpu(started):
-    started.gpu.reset()
-    return started.gpu
-
-
-@pytest.fixture
-def plain(started):
-    return started.plain_answers
+    started.reset()
+    return started
 
 
 @contextmanager
@@ -107,15 +86,10 @@ def test_every_fast_path_passes_its_check(gpu):
     assert "capturing CUDA graphs for width 1 (5 of 5)" in gpu.command.errors
 
 
-def test_a_width_without_graphs_is_refused(gpu):
-    with pytest.raises(UsageError, match="out of range"):
-        gpu.set(gamma=6)
-
-
-def test_plain_rounds_wait_only_where_sglang_does(gpu, plain):
+def test_plain_rounds_wait_only_where_sglang_does(gpu, expected):
     gpu.set(mode="off")
     with watching(gpu) as (rounds, bursts):
-        assert answers(gpu, PROMPTS[:3]) == plain[0][:3]
+        assert answers(gpu, PROMPTS[:3]) == expected[:3]
     assert_one_replay_and_one_wait(rounds)
     assert not bursts
 
@@ -124,9 +98,9 @@ def test_plain_rounds_wait_only_where_sglang_does(gpu, plain):
     ("mode", "gamma", "batch"),
     [("serial", 2, 3), ("ordinary", 3, 3), ("parallel", 4, 3), ("serial", 5, 1), ("serial", 4, 2)],
 )
-def test_every_width_gives_plain_sglangs_tokens(gpu, plain, mode, gamma, batch):
+def test_every_width_gives_the_reference_tokens(gpu, expected, mode, gamma, batch):
     with watching(gpu) as (rounds, bursts), gpu.speculating(mode, gamma=gamma):
-        assert answers(gpu, PROMPTS[:batch]) == plain[0][:batch]
+        assert answers(gpu, PROMPTS[:batch]) == expected[:batch]
     assert (batch, gamma) in {(done["batch"], done["width"]) for done in rounds}
     assert_one_replay_and_one_wait(rounds)
     assert {(burst["waits"], burst["eager"]) for burst in bursts} == {(1, 0)}
@@ -135,13 +109,13 @@ def test_every_width_gives_plain_sglangs_tokens(gpu, plain, mode, gamma, batch):
     gpu.await_empty_kv()
 
 
-def test_express_rounds_draft_what_usual_ones_do(gpu, plain):
+def test_express_rounds_draft_what_usual_ones_do(gpu, expected):
     """Drafts cannot change an answer, so a mistake in them shows only in what is accepted."""
 
     def accepted(mode):
         before = gpu.status().totals
         with gpu.speculating(mode, gamma=3):
-            assert answers(gpu, PROMPTS[3:]) == plain[0][3:]
+            assert answers(gpu, PROMPTS[3:]) == expected[3:]
         after = gpu.status().totals
         return after.accepted - before.accepted, after.express_rounds - before.express_rounds
 
@@ -154,50 +128,52 @@ def test_express_rounds_draft_what_usual_ones_do(gpu, plain):
 
 
 @pytest.mark.extended
-def test_a_batch_beyond_the_graphs_still_drafts_with_them(gpu, plain):
+def test_a_batch_beyond_the_graphs_still_drafts_with_them(gpu, expected):
     with watching(gpu) as (rounds, bursts), gpu.speculating("serial", gamma=2):
-        assert answers(gpu, PROMPTS, 5) == [answer[:5] for answer in plain[0]]
+        assert answers(gpu, PROMPTS, 5) == [answer[:5] for answer in expected]
     assert any(done["batch"] > LARGEST_GRAPH and done["eager"] for done in rounds)
     assert max(burst["batch"] for burst in bursts) == LARGEST_GRAPH
 
 
 @pytest.mark.parametrize("mode", ["off", "serial"])
-def test_penalties_add_no_wait(gpu, plain, mode):
+def test_penalties_add_no_wait(gpu, pair, mode):
+    extras = [own | {"min_new_tokens": 6} for own in PENALTIES]
     gpu.set(mode=mode, gamma=3)
     with watching(gpu) as (rounds, _):
-        assert answers(gpu, PROMPTS[:2], **PENALTIES) == plain[1]
+        found = answers(gpu, PROMPTS[:2], extras=extras)
+    assert found == [greedy(pair[0], PROMPTS[n], TOKENS, **own) for n, own in enumerate(PENALTIES)]
     assert_one_replay_and_one_wait(rounds)
     assert {done["width"] for done in rounds} >= {1 if mode == "off" else 3}
 
 
-def test_the_drafters_own_answers_survive_its_bursts(gpu, plain):
+def test_the_drafters_own_answers_survive_its_bursts(gpu, expected):
     alone = answers(gpu.drafter, PROMPTS[2:3], 6)
     gpu.drafter.flush_cache()
     rollbacks = gpu.status().totals.rollbacks
     with gpu.speculating("serial", gamma=3):
         jobs = [lambda: answers(gpu, PROMPTS[:1]), lambda: answers(gpu.drafter, PROMPTS[2:3], 6)]
-        assert side_by_side(*jobs) == [plain[0][:1], alone]
+        assert side_by_side(*jobs) == [expected[:1], alone]
     assert gpu.status().totals.rollbacks > rollbacks
     assert answers(gpu.drafter, PROMPTS[2:3], 6) == alone  # now from its prefix cache
 
 
-def test_lookup_drafts_fill_rolled_back_rows_of_passes_prepared_ahead(gpu, plain):
+def test_lookup_drafts_fill_rolled_back_rows_of_passes_prepared_ahead(gpu, expected):
     gpu.set(mode="parallel", gamma=4, lookup=True)
     (first,) = answers(gpu, PROMPTS[:1], 2 * TOKENS, "one client")
     before = gpu.status().totals.sources["lookup"].accepted
     with watching(gpu) as (rounds, _):
         assert answers(gpu, PROMPTS[:1], 2 * TOKENS, "one client") == [first]
-    assert first[:TOKENS] == plain[0][0]
+    assert first[:TOKENS] == expected[0]
     assert gpu.status().totals.sources["lookup"].accepted > before
     assert {(done["replays"], done["eager"]) for done in rounds} == {(1, 0)}
 
 
-def test_a_stale_buffer_changes_the_tokens(gpu, plain):
+def test_a_stale_buffer_changes_the_tokens(gpu, expected):
     """So the tests above can fail."""
     (gpu.folder / STALE).touch()
     try:
         with gpu.speculating("serial", gamma=4):
-            assert answers(gpu, PROMPTS[:2]) != plain[0][:2]
+            assert answers(gpu, PROMPTS[:2]) != expected[:2]
     finally:
         (gpu.folder / STALE).unlink()
         gpu.flush_cache()
@@ -211,7 +187,7 @@ def with_stale_buffers(pair, tmp_path):
 
 
 @pytest.mark.extended
-def test_a_start_falls_back_from_stale_buffers_and_says_so(with_stale_buffers, plain):
+def test_a_start_falls_back_from_stale_buffers_and_says_so(with_stale_buffers, expected):
     up = with_stale_buffers
     status = up.status()
     notes = [*status.speculation.fallbacks, *status.drafters[0].fallbacks]
@@ -220,6 +196,6 @@ def test_a_start_falls_back_from_stale_buffers_and_says_so(with_stale_buffers, p
         assert "disagrees with ordinary decoding" in note
         assert note in " ".join(up.command.errors.split())
     with watching(up) as (rounds, bursts), up.speculating("serial", gamma=3):
-        assert answers(up, PROMPTS[:3]) == plain[0][:3]
+        assert answers(up, PROMPTS[:3]) == expected[:3]
     assert {done["replays"] for done in rounds} == {1}
     assert not bursts

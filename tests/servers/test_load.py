@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.servers.harness import at_once, take, text_of
-from tests.servers.reference import random_prompts
+from tests.servers.harness import at_once, take, token_ids_of
+from tests.servers.reference import assert_greedy, random_prompts
 
 
 @pytest.mark.extended
@@ -37,17 +37,16 @@ def test_aborted_streams_leave_no_kv_behind(tiny, kind):
     tiny.await_empty_kv()
 
 
-def test_flushing_either_cache_in_mid_stream_changes_nothing(tiny, kind):
+def test_flushing_either_cache_in_mid_stream_changes_nothing(tiny, tiny_target, kind):
     prompt = random_prompts(1)[0]
-    expected = tiny.plainly(lambda: tiny.complete(prompt, 150, {"ignore_eos": True}))
     resyncs = tiny.status().totals.resyncs
     tiny.flush_cache()
     with tiny.speculating(kind):
-        stream = tiny.complete(prompt, 150, {"ignore_eos": True}, stream=True)
-        text = take(stream, 3)
+        stream = tiny.token_stream(prompt, 150)
+        chunks = [next(stream) for _ in range(3)]
         tiny.drafter.flush_cache()
-        text += text_of(stream)
-    assert text == expected.choices[0].text
+        chunks += stream
+    assert_greedy(tiny_target, prompt, token_ids_of(chunks))
     assert tiny.status().totals.resyncs > resyncs
 
 

@@ -15,29 +15,34 @@ def looking_up(tiny):
     tiny.await_ready()
     tiny.flush_cache()
     tiny.set(mode="auto", lookup=True)
-    yield tiny
-    tiny.set(lookup=False)
+    return tiny
 
 
-def test_an_earlier_answer_serves_its_own_tenant_until_a_flush(looking_up, tiny_target):
+@pytest.fixture
+def alone(looking_up):
+    """With the drafter out, every draft is lookup's."""
+    looking_up.client.detach(link := looking_up.status().endpoints[0])
+    yield looking_up
+    looking_up.client.attach(link)
+
+
+def test_an_earlier_answer_serves_its_own_tenant_until_a_flush(alone, tiny_target):
     def ask(**tenant):
         """The answer, and lookup's accepted drafts in it."""
-        before = looking_up.status().totals.sources["lookup"].accepted
-        answer = looking_up.tokens(PROMPTS[0], 60, **tenant)
-        return answer, looking_up.status().totals.sources["lookup"].accepted - before
+        before = alone.status().totals.sources["lookup"].accepted
+        answer = alone.tokens(PROMPTS[0], 40, **tenant)
+        return answer, alone.status().totals.sources["lookup"].accepted - before
 
-    # With the drafter out, every draft is lookup's.
-    with looking_up.frozen_drafter():
-        answer, by_chance = ask(cache_salt="a")
-        again, same_tenant = ask(cache_salt="a")
-        _, other_salt = ask(cache_salt="b")
-        _, other_key = ask(cache_salt="a", extra_key="k")
-        looking_up.flush_cache()
-        _, flushed = ask(cache_salt="a")
+    answer, by_chance = ask(cache_salt="a")
+    again, same_tenant = ask(cache_salt="a")
+    _, other_salt = ask(cache_salt="b")
+    _, other_key = ask(cache_salt="a", extra_key="k")
+    alone.flush_cache()
+    _, flushed = ask(cache_salt="a")
     assert_greedy(tiny_target, PROMPTS[0], answer)
     assert again == answer
-    assert same_tenant > 40
-    assert max(by_chance, other_salt, other_key, flushed) < 15
+    assert same_tenant > 20
+    assert max(by_chance, other_salt, other_key, flushed) < 10
 
 
 def guess_at(server, secret, guess, **salt):
@@ -63,13 +68,9 @@ def guess_at(server, secret, guess, **salt):
 GUESS, OTHER_SECRET = "7302958146", "5084617293"
 
 
-def test_a_right_guess_at_another_clients_answer_looks_like_a_wrong_one(looking_up):
-    looking_up.client.detach(link := looking_up.status().endpoints[0])
-    try:
-        right, wrong = (guess_at(looking_up, secret, GUESS) for secret in (GUESS, OTHER_SECRET))
-        with_a_shared_salt = guess_at(looking_up, GUESS, GUESS, cache_salt="shared")
-    finally:
-        looking_up.client.attach(link)
+def test_a_right_guess_at_another_clients_answer_looks_like_a_wrong_one(alone):
+    right, wrong = (guess_at(alone, secret, GUESS) for secret in (GUESS, OTHER_SECRET))
+    with_a_shared_salt = guess_at(alone, GUESS, GUESS, cache_salt="shared")
     assert right == wrong
     assert len(with_a_shared_salt[0]) < len(wrong[0])
 

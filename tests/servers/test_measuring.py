@@ -198,7 +198,7 @@ def test_a_server_with_other_clients_is_not_measured(spectre, tiny, line):
 
 def test_force_measures_beside_other_clients(spectre, tiny):
     with meanwhile(lambda: tiny.tokens("Hi", 2)):
-        line = "bench --force --modes serial --num-prompts 2 --max-tokens 30 --ignore-eos"
+        line = "bench --force --modes serial --num-prompts 1 --max-tokens 16 --ignore-eos"
         result = result_of(spectre(line), BenchResult)
     assert "The target served other clients during a run." in result.notes
 

@@ -1,14 +1,14 @@
 """Kinds of round, and the modes that choose between them, with a drafter that errs."""
 
 import time
-from itertools import product
+from itertools import cycle, islice, product
 
 import pytest
 
 from spectre_runtime.errors import UsageError
 from spectre_runtime.tuning import MODES
 from tests.servers.conftest import TINY_DRAFTER_CONTEXT
-from tests.servers.harness import at_once, eventually
+from tests.servers.harness import at_once, eventually, token_ids_of
 from tests.servers.reference import assert_greedy, random_prompts
 from tests.servers.tiny_models import VOCABULARY
 
@@ -49,18 +49,18 @@ def test_hybrid_uses_both_kinds_and_reports_the_papers_threshold(tiny):
     assert now.r_star == pytest.approx(formula)
 
 
-def test_settings_change_with_a_request_in_flight(tiny):
-    whole = tiny.plainly(lambda: tiny.complete(PROMPTS[1], 300, {"ignore_eos": True}))
-    before = tiny.status().totals
-    changes = [{"mode": mode, "gamma": gamma} for gamma in (2, 8) for mode in MODES]
-    text = ""
-    for number, chunk in enumerate(
-        tiny.complete(PROMPTS[1], 300, {"ignore_eos": True}, stream=True)
-    ):
-        text += chunk.choices[0].text
-        if number % 6 == 0:
-            tiny.set(**changes[number // 6 % len(changes)])
-    assert text == whole.choices[0].text
+def test_settings_change_with_a_request_in_flight(tiny, tiny_target):
+    before, chunks = tiny.status().totals, []
+    with tiny.token_stream(PROMPTS[1], 4000) as stream:
+        for gamma, mode in product((2, 8), MODES):
+            tiny.set(mode=mode, gamma=gamma)
+            # Chunks lag behind, so read past all that was decoded under the last setting.
+            decoded = tiny.status().totals.tokens - before.tokens
+            while len(token_ids_of(chunks)) < decoded:
+                chunks.append(next(stream))
+            chunks += islice(stream, 3)
+    tiny.await_empty_kv()
+    assert_greedy(tiny_target, PROMPTS[1], token_ids_of(chunks))
     after = tiny.status().totals
     assert all(after.rounds[kind] > before.rounds[kind] for kind in after.rounds)
     assert after.accepted > before.accepted
@@ -94,19 +94,22 @@ def test_auto_backs_off_from_a_drafter_that_never_agrees_and_comes_back(tiny):
     accepted = tiny.status().totals.accepted
 
     def speculates_again():
-        tiny.tokens(PROMPTS[2], 100)
         return tiny.status().totals.accepted > accepted + 50
 
-    with tiny.slowed(0.03):  # so that drafting pays on any processor
-        eventually(speculates_again, "auto speculates again")
+    # Slowed, so that drafting pays on any processor.
+    with tiny.slowed(0.03), tiny.token_stream(PROMPTS[2], 1400):
+        eventually(speculates_again, "auto speculates again", every_s=0.2)
+    tiny.await_empty_kv()
 
 
 def test_branches_are_ready_after_some_rollbacks(tiny, expected):
     tiny.set(mode="auto", branches=True)
     hits = tiny.status().totals.branch_hits
+    cases = cycle(zip(PROMPTS, expected, strict=True))
 
     def hit():
-        assert [tiny.tokens(prompt, 40) for prompt in PROMPTS[:3]] == expected[:3]
+        prompt, answer = next(cases)
+        assert tiny.tokens(prompt, 40) == answer
         status = tiny.status()
         print(status.speculation, status.totals)  # shown on a failure
         return status.totals.branch_hits > hits

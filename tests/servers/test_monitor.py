@@ -67,6 +67,9 @@ def test_metrics_and_a_recording_count_the_tokens_that_clients_received(tiny, tm
         # Lengths that end inside a round, so that a surplus of verified tokens would show.
         answers = at_once(lambda n: tiny.tokens(PROMPTS[n], 21 + n), range(4))
         answers.append(tiny.tokens(PRIVATE, 10))
+        stopped = tiny.complete(PROMPTS[0], 21, {"stop_token_ids": [answers[0][10]]})
+        answers.append(stopped.choices[0].token_ids)
+        assert tiny.http.get("/health").is_success  # its token reaches no client
         tiny.await_empty_kv()
         ended = tiny.status().time
         eventually(lambda: any(each.time > ended for each in feed.take()), "the end is recorded")

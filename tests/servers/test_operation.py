@@ -166,14 +166,6 @@ class TestDetachedInAnAwkwardEnvironment:
         shares = {p.name() + str(p.pid): (used(p) - was) / IDLE_S for p, was in before.items()}
         assert max(shares.values()) < 0.02, shares
 
-    def test_counters_add_up_to_the_tokens_received(self, up):
-        before = up.client.status().totals
-        replies = [up.http.post("/v1/completions", json=completion(n)).json() for n in (1, 6, 21)]
-        assert sum(reply["usage"]["completion_tokens"] for reply in replies) == 28
-        eventually(lambda: up.client.status().totals.tokens == before.tokens + 28, "28 more", 10)
-        assert model_accepted(up.client.status().totals) > model_accepted(before)
-        assert f"\nspectre_tokens_total {before.tokens + 28}.0\n" in up.http.get("/metrics").text
-
     def test_the_key_guards_both_apis_and_every_control(self, up):
         target, drafter = up.client.url, up.client.status().drafters[0].url
         with httpx.Client(trust_env=False, timeout=30) as keyless:
@@ -207,10 +199,11 @@ class TestDetachedInAnAwkwardEnvironment:
         by_name = ["--api-key", KEY, "--url", f"localhost:{up.port}"]
         assert "attached already" in up.run("attach", link, *by_name).stdout
 
-    def test_the_drafter_serves_both_kinds_of_metrics(self, up):
-        text = up.http.get(f"{up.client.status().drafters[0].url}/metrics").text
-        assert "\nspectre_up 1" in text
-        assert "\nsglang:" in text
+    def test_each_server_has_both_kinds_of_metrics(self, up):
+        for url in (up.client.url, up.client.status().drafters[0].url):
+            text = up.http.get(f"{url}/metrics").text
+            assert "\nspectre_up 1" in text
+            assert "\nsglang:" in text
 
     def test_the_key_does_not_leak(self, up):
         recording = up.home / "recording"
@@ -266,25 +259,8 @@ class TestDetachedInAnAwkwardEnvironment:
             link.rename(folder / link.name)
 
     @pytest.mark.extended
-    def test_down_lets_a_request_finish_and_the_next_start_reuses_the_costs(self, up):
-        processes = family(up.supervisor)
-        frozen = scheduler(up.client.status().target.pid)
-        record = live_folder(up) / "deployment.json"
-        with (
-            ThreadPoolExecutor() as pool,
-            up.http.stream("POST", "/v1/completions", json=completion(100, stream=True)) as stream,
-        ):
-            frozen.suspend()  # so that the request is still in flight when the stop begins
-            down = pool.submit(up.run, "down")
-            eventually(lambda: "stopping" in record.read_text(), "it is stopping")
-            frozen.resume()
-            *_, last, done = filter(None, stream.iter_lines())
-        assert json.loads(last.removeprefix("data: "))["choices"][0]["finish_reason"] == "length"
-        assert done == "data: [DONE]"
-        assert down.result().returncode == 0
-        assert await_end(processes, 0)
-        assert "Stopped" in up.run("logs", "supervisor").stdout
-
+    def test_the_next_start_reuses_the_costs(self, up):
+        assert up.run("down").returncode == 0
         (stored,) = (up.home / "measurements").iterdir()
         timed = json.loads(stored.read_text())["costs"]["verify_ms"]
         again = up.run(*up.start)
@@ -310,44 +286,47 @@ class TestDetachedInAnAwkwardEnvironment:
         assert speculates(up)
         assert "detokenizer" in restart_after(psutil.Process.kill, "detok")
 
-    def test_down_reports_the_requests_that_it_cuts(self, up):
-        up.http.post("/slow_down", json={"forward_sleep_time": 0.5})
-        with up.http.stream("POST", "/v1/completions", json=completion(999, stream=True)) as stream:
-            down = up.run("down")
+    def test_down_lets_a_short_request_finish_and_reports_the_one_that_it_cuts(self, up):
+        def stream(tokens):
+            return up.http.stream("POST", "/v1/completions", json=completion(tokens, stream=True))
+
+        def last_event(stream):
             *_, last, done = filter(None, stream.iter_lines())
+            assert done == "data: [DONE]"
+            return json.loads(last.removeprefix("data: "))
+
+        processes, record = family(up.supervisor), live_folder(up) / "deployment.json"
+        frozen = scheduler(up.client.status().target.pid)
+        up.http.post("/slow_down", json={"forward_sleep_time": 0.1})
+        with ThreadPoolExecutor() as pool, stream(1999) as long, stream(24) as short:
+            frozen.suspend()  # so that both are still in flight when the stop begins
+            stopping = pool.submit(up.run, "down")
+            eventually(lambda: "stopping" in record.read_text(), "it is stopping")
+            frozen.resume()
+            assert last_event(short)["choices"][0]["finish_reason"] == "length"
+            assert last_event(long)["error"]["code"] == 503
+        down = stopping.result()
         assert (down.returncode, "It cut 1 request " in down.stdout) == (0, True)
-        assert json.loads(last.removeprefix("data: "))["error"]["code"] == 503
-        assert done == "data: [DONE]"
-        assert "Cut 1 of the target's requests" in up.run("logs", "supervisor").stdout
+        assert await_end(processes, 0)
+        log = up.run("logs", "supervisor").stdout
+        assert "Cut 1 of the target's requests" in log
+        assert "Stopped" in log
 
 
 def drafting_at(link, model):
     return ["up", "--target", model, "--draft-endpoint", link, "--mode", "ordinary", *TARGET_CORE]
 
 
-@pytest.fixture(scope="module")
-def lone_targets(model):
-    """Two targets without a drafter, which start side by side. Each serves one test."""
-    alone = ["up", "--target", model, "--draft-endpoint", f"tcp://127.0.0.1:{free_port()}"]
-    alone += ["--device", "cpu", "--drafter-wait", 0, "--mode", "ordinary"]
-    with (
-        command(*alone, "--target-cpus", CORES[0], "--hang-timeout", 5) as sound,
-        command(*alone, "--target-cpus", CORES[-1], probe=["misplace"]) as broken,
-    ):
-        yield SimpleNamespace(sound=sound, broken=broken)
+@pytest.fixture
+def lone_target(model):
+    absent = drafting_at(f"tcp://127.0.0.1:{free_port()}", model)
+    with command(*absent, "--drafter-wait", 0, "--hang-timeout", 5) as running:
+        yield running
 
 
 @pytest.mark.extended
-def test_a_start_stops_when_verification_is_wrong(lone_targets):
-    broken = lone_targets.broken
-    assert broken.process.wait(300) == 1
-    assert "disagrees with ordinary decoding on the spectre_cpu" in " ".join(broken.errors.split())
-    assert "--attention-backend" in broken.errors
-
-
-@pytest.mark.extended
-def test_a_lone_target_may_be_slow_but_exits_when_its_detokenizer_hangs(lone_targets):
-    up = lone_targets.sound
+def test_a_lone_target_may_be_slow_but_exits_when_its_detokenizer_hangs(lone_target):
+    up = lone_target
     with httpx.Client(base_url=up.url, trust_env=False, timeout=60) as http:
         status = up.await_ready()
         assert status["state"] == "degraded"

@@ -12,13 +12,13 @@ SAMPLES, LENGTH = 200, 7
 FALSE_ALARM = 1e-5
 
 
-def p_value(tiny, target, drafter, temperature, top_k=-1):
+def p_value(tiny, target, drafter, temperature, top_k=-1, samples=SAMPLES):
     """The smaller of two tests against the probabilities that transformers gives each token.
 
     The mass ranked above a token must be uniform, and the drafter's choice must come up no more
     often than the target's probabilities say.
     """
-    prompts = random_prompts(SAMPLES, length=3)
+    prompts = random_prompts(samples, length=3)
     extra = {"ignore_eos": True, "top_k": top_k}
     reply = tiny.complete(prompts, LENGTH, extra, temperature=temperature)
     random, ranks, surplus, variance = Random(0), [], 0.0, 0.0
@@ -59,7 +59,9 @@ def test_the_test_fails_when_acceptance_is_biased(tiny, shallow_target, tiny_dra
     switch.touch()
     try:
         with tiny.speculating("ordinary", gamma=3):
-            assert p_value(tiny, shallow_target, tiny_drafter, temperature=1) < FALSE_ALARM
+            assert (
+                p_value(tiny, shallow_target, tiny_drafter, temperature=1, samples=60) < FALSE_ALARM
+            )
     finally:
         switch.unlink()
 

@@ -1,4 +1,4 @@
-"""What an operator who comes from SGLang expects: its command line, parsers, metrics and keys."""
+"""What an operator who comes from SGLang expects: its command line, metrics and keys."""
 
 import json
 import re
@@ -15,32 +15,6 @@ from tests.servers.tiny_models import tiny_model
 
 KEY, ADMIN_KEY = "users-secret", "admins-secret"
 DASHBOARD = Path(__file__).parents[2] / "docs/prometheus/grafana.json"
-WEATHER = {
-    "type": "function",
-    "function": {
-        "name": "get_weather",
-        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
-    },
-}
-
-
-def test_a_tool_call_streams_with_no_parser_flag(twin):
-    """SmolLM2's template shows no tools, so earlier turns show it what a call looks like."""
-    messages = []
-    for city in ("Oslo", "Lima", "Rome"):
-        call = json.dumps({"name": "get_weather", "arguments": {"city": city}})
-        messages += [
-            {"role": "user", "content": f"Weather in {city}?"},
-            {"role": "assistant", "content": f"<tool_call>\n{call}\n</tool_call>"},
-        ]
-    messages.append({"role": "user", "content": "Weather in Paris?"})
-    with twin.speculating("ordinary"):
-        choices = [c.choices[0] for c in twin.chat(messages, 48, tools=[WEATHER], stream=True)]
-    parts = [call.function for choice in choices for call in choice.delta.tool_calls or ()]
-    assert [part.name for part in parts if part.name] == ["get_weather"]
-    assert json.loads("".join(part.arguments or "" for part in parts)) == {"city": "Paris"}
-    assert choices[-1].finish_reason == "tool_calls"
-    assert "tool-call parser qwen, reasoning parser none" in twin.command.errors
 
 
 def test_the_dashboards_latency_histograms_are_on_by_default(tiny):

@@ -6,40 +6,55 @@ from itertools import islice
 import pytest
 
 from tests.servers.harness import CORES, at_once, deployment, eventually, text_of
+from tests.servers.oracle import generate
 from tests.servers.reference import assert_greedy, logits_along, random_prompts
-from tests.servers.tiny_models import tiny_pair
+from tests.servers.tiny_models import SHORT_VOCABULARY, tiny_pair
 
-PROMPTS = random_prompts(3, length=6)
+PROMPTS = random_prompts(3, length=6, below=SHORT_VOCABULARY)
+POOL_TOKENS = 400
 
-
-pytestmark = [
-    pytest.mark.extended,
-    pytest.mark.skipif(len(CORES) < 2, reason="each rank needs a core"),
-]
+pytestmark = pytest.mark.skipif(len(CORES) < 2, reason="each rank needs a core")
 
 
 @pytest.fixture(scope="module")
-def two_ranks(models):
-    target, drafter = tiny_pair(models / "qwen2", "qwen2")
+def started(models):
+    target, drafter = tiny_pair(models / "qwen2", "qwen2", vocabulary=SHORT_VOCABULARY)
     pair = ["--target", target, "--draft", drafter, "--tp", 2, "--overlap", "--device", "cpu"]
     cores = ["--target-cpus", f"{CORES[0]},{CORES[1]}", "--draft-cpus", CORES[-1]]
-    with deployment(*pair, *cores, "--breaker-rounds", 4) as up:
+    optimistic = ["--max-total-tokens", POOL_TOKENS, "--schedule-conservativeness", 0.01]
+    with deployment(*pair, *cores, *optimistic, "--breaker-rounds", 4) as up:
         yield up
 
 
-def test_tokens_equal_plain_decoding(two_ranks, kind):
-    def ask():
-        return at_once(lambda prompt: two_ranks.tokens(prompt, 30), PROMPTS)
-
-    expected = two_ranks.plainly(ask)
-    assert_greedy(two_ranks.model, PROMPTS[0], expected[0])
-    with two_ranks.speculating(kind):
-        assert ask() == expected
+@pytest.fixture
+def two_ranks(started):
+    started.reset()
+    return started
 
 
-def test_ranks_agree_on_sampled_tokens(two_ranks, kind):
+@pytest.mark.parametrize("mode", ["serial", "ordinary", "parallel"])
+def test_speculation_gives_the_reference_tokens(two_ranks, mode):
+    with two_ranks.speculating(mode):
+        answers = at_once(lambda prompt: two_ranks.tokens(prompt, 30), PROMPTS)
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
+        assert_greedy(two_ranks.model, prompt, answer)
+
+
+def test_a_full_pool_retracts_requests_and_changes_no_token(two_ranks):
+    prompts = random_prompts(8, seed=1, below=SHORT_VOCABULARY)
+    # Without ignore_eos, for which SGLang would set the whole answer's memory aside.
+    sampling = {"temperature": 0, "max_new_tokens": POOL_TOKENS // 5}
+    with two_ranks.speculating("serial"):
+        replies = generate(two_ranks, prompts, sampling)
+    assert any(reply["meta_info"]["num_retractions"] for reply in replies)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_greedy(two_ranks.model, prompt, reply["output_ids"])
+    two_ranks.await_empty_kv()
+
+
+def test_ranks_agree_on_sampled_tokens(two_ranks):
     """Ranks that disagreed would mix two sequences, and the logprobs would show it."""
-    with two_ranks.speculating(kind):
+    with two_ranks.speculating("serial"):
         reply = two_ranks.complete(PROMPTS[0], 40, {"ignore_eos": True}, temperature=1, logprobs=1)
     choice = reply.choices[0]
     logprobs = logits_along(two_ranks.model, PROMPTS[0], choice.token_ids).log_softmax(-1)
@@ -47,6 +62,7 @@ def test_ranks_agree_on_sampled_tokens(two_ranks, kind):
     assert choice.logprobs.token_logprobs == pytest.approx(reference, abs=1e-2)
 
 
+@pytest.mark.extended
 def test_a_drafter_is_detached_and_attached_within_one_answer(two_ranks):
     endless, url = {"ignore_eos": True}, two_ranks.drafter.url
     expected = two_ranks.plainly(lambda: two_ranks.complete(PROMPTS[0], 120, endless))
@@ -64,6 +80,7 @@ def test_a_drafter_is_detached_and_attached_within_one_answer(two_ranks):
     assert text_of(chunks) == expected.choices[0].text
 
 
+@pytest.mark.extended
 def test_a_drafter_frozen_again_and_again_splits_no_ranks(two_ranks, kind):
     endless = {"ignore_eos": True}
     expected = two_ranks.plainly(lambda: two_ranks.complete(PROMPTS[0], 200, endless))
@@ -91,11 +108,8 @@ def test_a_drafter_frozen_again_and_again_splits_no_ranks(two_ranks, kind):
 
 def test_lookup_drafts_reach_every_rank(two_ranks):
     two_ranks.set(mode="auto", lookup=True)
-    try:
-        first = two_ranks.tokens(PROMPTS[1], 40, cache_salt="one client")
-        before = two_ranks.status().totals.sources["lookup"].accepted
-        assert two_ranks.tokens(PROMPTS[1], 40, cache_salt="one client") == first
-    finally:
-        two_ranks.set(lookup=False)
+    first = two_ranks.tokens(PROMPTS[1], 40, cache_salt="one client")
+    before = two_ranks.status().totals.sources["lookup"].accepted
+    assert two_ranks.tokens(PROMPTS[1], 40, cache_salt="one client") == first
     assert two_ranks.status().totals.sources["lookup"].accepted > before + 20
     assert_greedy(two_ranks.model, PROMPTS[1], first)
