@@ -166,7 +166,7 @@ def _timed(folder, drafts, text):
         f"{sockets}.send": send,
         f"{sockets}.receive": receive,
         f"{_ENGINE}.cpu.platform.CpuPlatform.post_load_model": look_tokens_up,
-        f"{_ENGINE}.passes.device.describe_device": lambda *_: Device("stand-in", ("gpu0",)),
+        f"{_ENGINE}.passes.device.describe_device": lambda *_, **__: Device("stand-in", ("gpu0",)),
         f"{_ENGINE}.target.startup_check.StartupCheck.time_passes": _time_every_size,
         # Its kernel feeds attention, which these models do without.
         f"{_SGLANG}.mem_cache.kv_index_translator.KVIndexTranslator"
