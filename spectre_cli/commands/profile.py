@@ -62,7 +62,7 @@ def profile(
 ) -> None:
     """Measure T_D, T_T and L; report r* and the best plan for each batch size.
 
-    It measures the drafter, so lookup is off meanwhile.
+    It measures the drafter, or without one the head. Other sources are off meanwhile.
     With no deployment running, or with models named, it starts its own.
     The result is saved for the next `spectre up` of the same setup.
     """
@@ -86,11 +86,6 @@ def profile(
     remark_on_dataset(prompts)
     stop_like_ctrl_c()
     with _deployment(url, api_key, target, draft, up_profile) as client:
-        if not client.status().drafters:
-            raise UsageError(
-                "A profile measures a drafter, and this deployment has none. "
-                "To see what lookup gains, run `spectre bench --modes off,auto`."
-            )
         delivery.run(Profiler(client, prompts, sweep, delivery), print_profile)
 
 

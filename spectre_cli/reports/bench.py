@@ -14,8 +14,7 @@ MAX_DIFFERENCES = 5  # listed for each cell; the JSON has them all
 
 def print_bench(result: BenchResult) -> None:
     cells = result.cells
-    drafters = ", ".join(model or "an unknown drafter" for model in result.drafters)
-    say(f"{result.target}, " + (f"drafted by {drafters}" if drafters else "no drafter"), "bold")
+    say(result.heading, "bold")
     prompts = f"Trace: {result.trace}, with text from" if result.trace else "Prompts:"
     say(
         f"{prompts} {result.dataset}. Up to {result.max_tokens} new tokens, "

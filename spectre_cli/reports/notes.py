@@ -2,7 +2,7 @@
 
 from spectre_cli.reports.figures import duration
 from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot, ServedTarget
-from spectre_runtime.telemetry.snapshot import Drafter, Snapshot, SourceTotals, Totals
+from spectre_runtime.telemetry.snapshot import Drafter, Snapshot, SourceTotals, Speculation, Totals
 
 OLD_AFTER_S = 10.0  # a figure that no round has renewed for so long is shown as old
 # The estimated speed-up wobbles around 1 in plain rounds, which is no cause for alarm.
@@ -26,6 +26,23 @@ def drafting_sources(totals: Totals) -> dict[str, SourceTotals]:
     return {name: source for name, source in totals.by_source.items() if source.drafted}
 
 
+def local_sources(now: Speculation) -> dict[str, str]:
+    """Whether the head and lookup are on, for those that the target has."""
+    on = f"not used in mode {now.mode}" if now.mode in ("hybrid", "off") else "on"
+    settings = {"head": now.head, "lookup": now.lookup}
+    return {name: on if is_on else "off" for name, is_on in settings.items() if is_on is not None}
+
+
+def earnings(name: str, totals: Totals) -> list[str]:
+    source = totals.by_source.get(name)
+    if not (source and source.drafted):
+        return []
+    parts = [f"{source.accepted:,} of {source.drafted:,} accepted"]
+    if totals.tokens:
+        parts.append(f"{source.accepted / totals.tokens:.0%} of all tokens")
+    return parts + [f"{totals.lookup_rounds:,} lookup-only rounds"] * (name == "lookup")
+
+
 def is_drafting(drafter: Drafter) -> bool:
     return drafter.connected and drafter.breaker == "closed"
 
@@ -41,7 +58,11 @@ def why_degraded(now: Snapshot) -> str | None:
         return f"{len(silent)} of {len(now.replicas)} replicas are silent"
     if silent:
         return f"replica {silent[0]} is silent"
-    drafters = now.drafters
+    cause = _drafters_out(now.drafters)
+    return f"{cause}; the head drafts" if cause and now.speculation.lead == "head" else cause
+
+
+def _drafters_out(drafters: list[Drafter]) -> str | None:
     out = [(number, each) for number, each in enumerate(drafters, 1) if is_out(each)]
     if len(out) != 1:
         return f"{len(out)} of {len(drafters)} drafters are out" if out else None

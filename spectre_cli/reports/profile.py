@@ -15,8 +15,7 @@ _PLOTS = {
 
 
 def print_profile(result: ProfileResult) -> None:
-    drafters = ", ".join(model or "an unknown drafter" for model in result.drafters)
-    say(f"{result.target}, drafted by {drafters}", "bold")
+    say(result.heading, "bold")
     say(f"Prompts: {result.dataset}.")
     for title, (field, form) in _PLOTS.items():
         bars = [(_load(p), _width(p.gamma), getattr(p, field)) for p in result.sweep]
@@ -57,6 +56,7 @@ def _measured(point: SweepPoint) -> dict[str, str]:
         "rounds": _width(point.gamma),
         "T_D": milliseconds(point.t_draft_ms),
         "T_T": milliseconds(point.t_target_ms),
+        "wait": milliseconds(point.wait_ms or None),
         "round": milliseconds(point.round_ms),
         "L": figure(point.accept_length),
         "r": figure(point.rollback_ratio),

@@ -23,6 +23,8 @@ def show_status(now: AnySnapshot) -> None:
 
 
 def measurements(now: Speculation) -> str:
+    if now.head is not None and now.t_draft_ms is None:  # T_D and r* describe a remote drafter
+        return f"T_T {_known(now.t_target_ms, '.1f')} ms  L {_known(now.accept_length, '.2f')}"
     return (
         f"T_D {_known(now.t_draft_ms, '.1f')} ms  T_T {_known(now.t_target_ms, '.1f')} ms  "
         f"L {_known(now.accept_length, '.2f')}  r* {_known(now.r_star, '.2f')}  "
@@ -47,15 +49,14 @@ def _show_servers(now: Snapshot) -> None:
         else:
             kv = f"draft KV {_known(drafter.draft_kv_tokens)}"
             _row("", f"breaker {drafter.breaker}", kv, f"native: {_load(drafter.native)}")
-    if not now.drafters:
+    if not now.drafters and now.speculation.head is None:
         _row("drafter", "none")
 
 
 def _show_speculation(snapshot: Snapshot) -> None:
     now = snapshot.speculation
-    if now.lookup is not None:
-        unused = f"not used in mode {now.mode}" if now.lookup else "off"
-        _row("lookup", "on" if now.uses_lookup else unused)
+    for name, state in notes.local_sources(now).items():
+        _row(name, state)
     last = now.last_round and f"last round {now.last_round}"
     _row("mode", now.mode, f"γ {now.gamma}", last, note=now.reason)
     _row("measured", measurements(now), note=notes.old_measurements(snapshot))
@@ -77,13 +78,8 @@ def _show_totals(now: Snapshot) -> None:
         f"{totals.accepted:,} of {totals.drafted:,} drafts accepted",
         f"{totals.missed_replies:,} missed and {totals.stale_replies:,} stale replies",
     )
-    for name, source in notes.drafting_sources(totals).items():
-        _row(
-            "",
-            f"{name + ':':<7} {source.accepted:,} of {source.drafted:,} accepted",
-            totals.tokens and f"{source.accepted / totals.tokens:.0%} of all tokens",
-            name == "lookup" and f"{totals.lookup_rounds:,} lookup-only rounds",
-        )
+    for name in notes.drafting_sources(totals):
+        _row("", f"{name + ':':<7} " + "  ".join(notes.earnings(name, totals)))
     if totals.plain_requests:
         _row("undrafted", *(f"{count:,} for {why}" for why, count in totals.plain_requests.items()))
 

@@ -45,6 +45,8 @@ def _server(now: AnySnapshot, feed: FeedState, width: int) -> Line:
         model, role = now.model, [text("borrowed " * now.borrowed + "drafter", ACCENT + BOLD)]
     else:
         model, role = now.target.model, [ln.labelled("mode", now.speculation.mode, ACCENT + BOLD)]
+        if (head := now.speculation.head) is not None:
+            role.append(ln.labelled("head", "on" if head else "off"))
         role += [muted(f"{len(now.replicas)} replicas")] if now.replicas else []
     name = ln.clip(text(model_name(model), BOLD), room // 2)
     uptime = muted(f"up {duration(now.time - now.started)}") if now.started else []

@@ -15,6 +15,7 @@ class Result(msgspec.Struct, kw_only=True):
     time: float
     target: str
     drafters: list[str | None]
+    head: bool = False  # the target's head is among the sources
     setup_key: str | None
     devices: list[Device]
     dataset: str
@@ -29,6 +30,13 @@ class Result(msgspec.Struct, kw_only=True):
             setup_key=snapshot.setup_key,
             devices=snapshot.devices,
             **fields,
+        )
+
+    @property
+    def heading(self) -> str:
+        sources = ["its head"] * self.head + [m or "an unknown drafter" for m in self.drafters]
+        return f"{self.target}, " + (
+            f"drafted by {', '.join(sources)}" if sources else "no drafter"
         )
 
     def note(self, text: str) -> None:

@@ -59,7 +59,8 @@ def round_figures(stretches: Sequence[Stretch]) -> RoundFigures:
         t_target_ms=ratio(1000 * gain("seconds.verify"), all_rounds),
         wait_ms=ratio(1000 * gain("seconds.wait"), all_rounds),
         accept_length=ratio(with_drafts + accepted, with_drafts),
-        rollback_ratio=ratio(gain("rollbacks"), request_rounds) if drafted else None,
+        # Only a remote drafter counts rollbacks.
+        rollback_ratio=ratio(gain("rollbacks"), request_rounds) if gain("draft_steps") else None,
         branch_hit_rate=ratio(gain("branch_hits"), gain("rollbacks")),
         prefill_ms_per_token=ratio(1000 * gain("seconds.prefill"), gain("prefill_tokens")),
         draft_prefill_ms=ratio(1000 * gain("seconds.draft_prefill"), gain("requests")) or None,

@@ -4,7 +4,7 @@ from collections import Counter
 
 from spectre_runtime.link.protocol.target_end import TargetEnd
 from spectre_runtime.spec.assembly import TargetRounds
-from spectre_runtime.spec.planner.plan import Estimate
+from spectre_runtime.spec.planner.plan import RoundPlan, Selection
 from spectre_runtime.spec.sources.remote.policy import NO_DRAFTER, WITHOUT_DRAFTER
 from spectre_runtime.spec.sources.remote.source import WAITED_TOO_LONG
 from spectre_runtime.telemetry.snapshot import Drafter, NativeLoad, Snapshot, Speculation, Target
@@ -37,18 +37,19 @@ def snapshot(rounds: TargetRounds, spec: TargetSpec, target: Target) -> Snapshot
 
 def _speculation(rounds: TargetRounds) -> Speculation:
     stats, tuning, plan = rounds.stats, rounds.tuning, _current_plan(rounds)
-    widths = list(rounds.costs.widths)
-    gamma = plan.width if tuning.mode == "auto" and plan and plan.width > 1 else tuning.gamma
-    last = stats.recent[-1] if stats.recent else None
-    is_lookup_alone = bool(plan and last and plan.kind == "plain" and last.kind != "plain")
-    if last and is_lookup_alone and tuning.mode == "auto":
-        gamma = last.gamma
+    widths, last = list(rounds.costs.widths), stats.recent[-1] if stats.recent else None
+    lead = plan.lead if plan and plan.estimate.kind != "plain" else None
+    reason = _reason(rounds, plan) if plan else None
+    width = plan.estimate.width if plan else 1
+    if plan and plan.selection is Selection.ADAPTIVE and not lead and last and last.kind != "plain":
+        width, reason = last.gamma, "lookup alone"
+    gamma = width if tuning.mode == "auto" and width > 1 else tuning.gamma
     rates = (end.latency.branch_hit_rate.value for end in rounds.drafters.ends)
     hit_rates = [rate for rate in rates if rate is not None]
     seconds = stats.seconds.value
     return Speculation(
         mode=tuning.mode,
-        last_round=stats.recent[-1].kind if stats.recent else None,
+        last_round=last.kind if last else None,
         gamma=gamma,
         fixed_gamma=tuning.gamma,
         max_gamma=widths[-1],
@@ -57,8 +58,10 @@ def _speculation(rounds: TargetRounds) -> Speculation:
         compression_ratio=tuning.compression_ratio,
         branches=tuning.branches,
         lookup=tuning.lookup,
-        reason="lookup alone" if is_lookup_alone else plan.reason if plan else None,
-        limit=_limit(rounds),
+        head=tuning.head if "head" in rounds.sources else None,
+        lead=lead,
+        reason=reason,
+        limit=_limit(rounds, plan, lead),
         t_draft_ms=stats.t_draft.milliseconds,
         t_target_ms=stats.t_target.milliseconds,
         accept_length=stats.accept_length.value,
@@ -73,32 +76,48 @@ def _speculation(rounds: TargetRounds) -> Speculation:
     )
 
 
-def _current_plan(rounds: TargetRounds) -> Estimate | None:
-    """The last round's, unless the mode has changed or a drafter has come since."""
-    latest = rounds.latest
-    if latest is None or latest.plan.tuning.mode != rounds.tuning.mode:
+def _current_plan(rounds: TargetRounds) -> RoundPlan | None:
+    """The last round's, unless the mode or the head was switched, or a drafter has come since."""
+    if rounds.latest is None:
         return None
-    plan = latest.plan.estimate
-    had_none = plan.reason in (NO_DRAFTER, WITHOUT_DRAFTER)
+    plan, tuning = rounds.latest.plan, rounds.tuning
+    is_switched = (plan.tuning.mode, plan.tuning.head) != (tuning.mode, tuning.head)
+    had_none = plan.estimate.reason in (NO_DRAFTER, WITHOUT_DRAFTER)
     is_back = had_none and any(end.usable for end in rounds.drafters.ends)
-    return None if is_back else plan
+    return None if is_switched or is_back else plan
 
 
-def _limit(rounds: TargetRounds) -> str | None:
-    stats, plan, ends = rounds.stats, _current_plan(rounds), rounds.drafters.ends
+def _reason(rounds: TargetRounds, plan: RoundPlan) -> str:
+    """A head that sits a round out gives no estimate, which leaves the drafters' reason."""
+    if plan.estimate.reason != WITHOUT_DRAFTER or "head" not in rounds.sources:
+        return plan.estimate.reason
+    if not plan.tuning.head:
+        return "the head is off"
+    return (
+        "hybrid does not use the head"
+        if plan.tuning.mode == "hybrid"
+        else "requests cannot speculate"
+    )
+
+
+def _limit(rounds: TargetRounds, plan: RoundPlan | None, lead: str | None) -> str | None:
+    stats, ends = rounds.stats, rounds.drafters.ends
     out = [end.name for end in ends if end.is_out]
-    if out and rounds.tuning.mode != "off":
+    if out and rounds.tuning.mode != "off" and lead != "head":
         if len(out) == len(ends):
             return NO_DRAFTER
         return f"{out[0]} is not answering" if len(out) == 1 else f"{len(out)} drafters are out"
     if plan is None:
         return None
-    if plan.kind == "plain" or plan.reason == WAITED_TOO_LONG:
-        return plan.reason
+    if lead is None or plan.estimate.reason == WAITED_TOO_LONG:
+        return _reason(rounds, plan)
+    source, agreement = "drafter", rounds.remote.acceptance.agreement
+    if lead == "head":
+        source, agreement = "head", stats.by_position[0].get(1.0)
     if stats.waits.get(0.0) > _LONG_WAITS * stats.seconds.get(0.0):
-        return "drafter is the bottleneck"
-    if rounds.remote.acceptance.agreement < _POOR_AGREEMENT:
-        return "drafter often disagrees"
+        return f"{source} is the bottleneck"
+    if agreement < _POOR_AGREEMENT:
+        return f"{source} often disagrees"
     return "verification is the bottleneck"
 
 

@@ -1,7 +1,7 @@
 """A target's drafters: each one's breaker and link, and how drafts share it with its own users."""
 
 from spectre_cli.reports.figures import count, latency, model_name, percent, plural, rate
-from spectre_cli.reports.notes import is_drafting
+from spectre_cli.reports.notes import earnings, is_drafting, local_sources
 from spectre_cli.tui import lines as ln
 from spectre_cli.tui.charts import bars, meter
 from spectre_cli.tui.lines import Body, Line, labelled, listed, muted, text
@@ -21,7 +21,7 @@ BREAKERS = {
 def drafters(view: View[Snapshot], width: int, height: int) -> Body:
     numbered = list(enumerate(view.now.drafters, 1))
     if not numbered:
-        return Body(ln.centred(["no remote drafter"], width, height))
+        return Body(_local(view.now, width), [muted("no remote drafter")])
     if len(numbered) == 1:
         (drafter,) = view.now.drafters
         return Body(_details(view, drafter, width, height), [_name(drafter), *LEGEND])
@@ -38,6 +38,14 @@ def drafters(view: View[Snapshot], width: int, height: int) -> Body:
         lines.append(muted(f"{number} ") + _name(drafter) + place)
         lines += ln.block(_details(view, drafter, width, rows), width, rows)
     return Body(lines, LEGEND)
+
+
+def _local(now: Snapshot, width: int) -> list[Line]:
+    """The sources in the target's own process."""
+    return [
+        listed([labelled(name.ljust(6), state), *map(text, earnings(name, now.totals))], width)
+        for name, state in local_sources(now.speculation).items()
+    ]
 
 
 def _name(drafter: Drafter) -> Line:

@@ -38,7 +38,7 @@ def rollback(view: View[Snapshot], width: int, height: int) -> Body:
     else:
         both = ln.spread(labelled("r", *r), labelled("r*", *r_star), timeline.figures_width)
         table = [both, *timeline.table(terms)]
-    note = _favoured(now)
+    note = _favoured(now) if view.now.drafters else muted("T_D and r* need a drafter")
     if old := old_measurements(view.now):
         table, note = ln.greyed(table), text(old, WARN)
     legend = [text("* r" if view.controls.ascii_only else "─ r", ACCENT), text("╌ r*", WARN)]

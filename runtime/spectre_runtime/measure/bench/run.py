@@ -34,6 +34,8 @@ class Bench:
         self._tunings = {}
         for label, changes in plan.variants.items():
             self._tunings[label] = base.changed(changes, GAMMA_LIMIT)
+            if "head" in changes and snapshot.speculation.head is None:
+                raise UsageError(f"{label}: this target has no head. Leave that setting out.")
             if "gamma" in changes:
                 check_gamma(self._tunings[label].gamma, snapshot)
         self._off = next((k for k, tuning in self._tunings.items() if tuning.mode == "off"), None)
@@ -42,6 +44,7 @@ class Bench:
         self._runs: list[BenchRun] = []
         self.result = BenchResult.about(
             snapshot,
+            head=snapshot.speculation.head is not None,
             dataset=plan.dataset.name,
             max_tokens=plan.generation.max_tokens,
             temperature=plan.generation.temperature,

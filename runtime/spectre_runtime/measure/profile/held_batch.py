@@ -4,8 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
-from msgspec.structs import replace
-
 from spectre_runtime.client import Client
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.measure.load import Traffic, run_beside
@@ -91,7 +89,7 @@ class HeldBatch:
                 return later
             if later.state != "ready" or time.monotonic() > deadline:
                 raise SpectreError(
-                    "The drafter does not draft for every request of the sweep. See "
+                    "Some requests of the sweep get no drafts. See "
                     "`spectre status`, or try a smaller --batch or --context."
                 )
             earlier = later
@@ -140,28 +138,30 @@ class HeldBatch:
         if gamma not in (1, None) and not figures.drafted:
             raise SpectreError("No drafts reached the target. `spectre status` says why.")
         rounds = sum(figures.rounds.values())
-        point = SweepPoint(
+        t_target, wait = figures.t_target_ms or 0.0, figures.wait_ms or 0.0
+        t_draft, length, r_star = figures.t_draft_ms, figures.accept_length, None
+        if gamma == 1:  # a drafter may still have worked, to keep up
+            t_draft = None
+        elif gamma and t_target and t_draft and length:
+            r_star = critical_rollback_ratio(gamma, length, t_draft, t_target)
+        elif gamma and (steps := round(figures.drafted / rounds / mean_batch) - 1) > 0:
+            t_draft = wait / steps  # a head, whose first draft takes no step
+        return SweepPoint(
             context=self._context,
             prompt_tokens=prompt_tokens,
             batch=self._batch,
             gamma=gamma,
             rounds=rounds,
             round_ms=1000 * seconds / rounds,
-            t_target_ms=figures.t_target_ms or 0.0,
-            wait_ms=figures.wait_ms or 0.0,
+            t_target_ms=t_target,
+            wait_ms=wait,
             verified_tokens=mean_batch + figures.drafted / rounds,
             prefill_ms_per_token=prefill_ms_per_token,
-        )
-        t_target, t_draft, length = figures.t_target_ms, figures.t_draft_ms, figures.accept_length
-        if gamma == 1 or not (t_target and t_draft and length):
-            return point
-        return replace(
-            point,
             t_draft_ms=t_draft,
             accept_length=length,
-            rollback_ratio=figures.rollback_ratio,
-            branch_hit_rate=figures.branch_hit_rate,
-            r_star=critical_rollback_ratio(gamma, length, t_draft, t_target) if gamma else None,
+            rollback_ratio=figures.rollback_ratio if length else None,
+            branch_hit_rate=figures.branch_hit_rate if length else None,
+            r_star=r_star,
         )
 
 

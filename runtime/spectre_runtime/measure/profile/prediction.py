@@ -18,8 +18,6 @@ from spectre_runtime.telemetry.saved_costs.measurements import Costs
 from spectre_runtime.telemetry.sweep import SweepPoint
 from spectre_runtime.tuning import RoundKind, Tuning
 
-PAYING_SPEEDUP = SPECULATION_MARGIN
-
 
 @dataclass(frozen=True)
 class Engine:
@@ -28,6 +26,7 @@ class Engine:
     costs: Costs
     widths: Sequence[int]
     ragged: bool  # each request in a pass may have its own width
+    head: bool = False  # the sweep measured the target's head, and not a drafter
     shared_device: bool = False
     link_ms: float = 0.0
     draft_prefill_ms_per_token: float = 0.0
@@ -93,17 +92,19 @@ def _prediction(
     points = [point for point in at_context if point.batch == plain.batch]
     agreement = fitted_agreement(at_context)
     conditions = _conditions(points, engine, agreement or 0.0, output_tokens)
-    # Fixed modes verify every draft they have, without choosing among pass sizes.
-    unchosen = replace(conditions, pass_sizes=[plain.batch] if engine.ragged else [])
-    kinds: list[RoundKind] = ["serial"] if engine.shared_device else ["ordinary", "parallel"]
-    gammas = [point.gamma for point in points if point.gamma and point.t_draft_ms]
     baseline = forecast(conditions, "plain", 1)
-    fixed = [forecast(unchosen, kind, gamma) for gamma in gammas for kind in kinds]
-    best = (
-        AutoMode(engine.widths).plan(conditions, _branch_hit_rate(sweep)).forecast
-        if fixed
-        else None
-    )
+    if engine.head:
+        fixed = [_with_head(point, at_context) for point in points if (point.gamma or 1) > 1]
+        paying = [each for each in fixed if each.rate > baseline.rate * SPECULATION_MARGIN]
+        best = max(paying, key=lambda each: each.rate, default=None)
+    else:
+        # Fixed modes verify every draft they have, without choosing among pass sizes.
+        unchosen = replace(conditions, pass_sizes=[plain.batch] if engine.ragged else [])
+        kinds: list[RoundKind] = ["serial"] if engine.shared_device else ["ordinary", "parallel"]
+        gammas = [point.gamma for point in points if point.gamma and point.t_draft_ms]
+        fixed = [forecast(unchosen, kind, gamma) for gamma in gammas for kind in kinds]
+        auto, hit_rate = AutoMode(engine.widths), _branch_hit_rate(sweep)
+        best = auto.plan(conditions, hit_rate).forecast if fixed else None
     prefill_s = plain.prompt_tokens * plain.prefill_ms_per_token / 1000
 
     def end_to_end(steady: Forecast) -> float:
@@ -124,6 +125,15 @@ def _prediction(
         best=plan(best or baseline),
         fixed=[plan(steady) for steady in [baseline, *fixed]],
     )
+
+
+def _with_head(point: SweepPoint, at_context: Sequence[SweepPoint]) -> Forecast:
+    """The round as measured. A head's acceptance falls with position, so each γ has its own L."""
+    alike = [each for each in at_context if each.gamma == point.gamma]
+    lengths = [each.accept_length or 1.0 for each in alike]
+    length = statistics.fmean(lengths, [each.rounds * each.batch for each in alike])
+    verify, wait = (point.round_ms - point.wait_ms) / 1000, point.wait_ms / 1000
+    return Forecast("serial", point.gamma or 1, point.batch * length, verify, wait)
 
 
 def _conditions(
@@ -178,10 +188,10 @@ def _best_speculation(prediction: Prediction) -> float:
 
 
 def _last_crossing(gains: Sequence[tuple[int, float]]) -> int | None:
-    if gains[-1][1] >= PAYING_SPEEDUP:
+    if gains[-1][1] >= SPECULATION_MARGIN:
         return None
     for (paying, above), (losing, below) in reversed(list(pairwise(gains))):
-        if above >= PAYING_SPEEDUP:
-            share = (above - PAYING_SPEEDUP) / (above - below)
+        if above >= SPECULATION_MARGIN:
+            share = (above - SPECULATION_MARGIN) / (above - below)
             return int(paying + share * (losing - paying)) + 1
     return gains[0][0]

@@ -37,6 +37,9 @@ DEFAULT_GAMMAS = (2, 4, 8)
 REPEATS = 2  # the most times that a load is measured again
 
 _OTHER_CLIENTS = "Other clients' requests were in the rounds, so no costs are saved."
+_HEAD_LEFT_OUT = (
+    "This is the drafter alone. For the head, run `spectre bench --modes auto,auto:head=false`."
+)
 _PREFACE = "For the record, these earlier questions need no answer:"
 
 
@@ -71,6 +74,12 @@ class Profiler:
         self._client, self._sweep, self._progress = client, sweep, progress
         self._prompts = cycle(dataset.prompts)  # each batch sees other prompts
         snapshot = client.status()
+        has_head = snapshot.speculation.head is not None
+        if not (snapshot.drafters or has_head):
+            raise UsageError(
+                "A profile measures a drafter or a head, and this deployment has neither. "
+                "To see what lookup gains, run `spectre bench --modes off,auto`."
+            )
         if snapshot.state != "ready":
             raise SpectreError(f"The deployment is {snapshot.state}. Profile it when it is ready.")
         if snapshot.replicas:
@@ -88,14 +97,19 @@ class Profiler:
         self._kv_capacity = snapshot.target.kv_capacity
         self._target = find_endpoint(client.url, client.api_key)
         self._context_limit = self._target.context_limit()
-        self.result = ProfileResult.about(snapshot, dataset=dataset.name)
+        self.result = ProfileResult.about(
+            snapshot, head=not snapshot.drafters, dataset=dataset.name
+        )
+        if snapshot.drafters and has_head:
+            self.result.note(_HEAD_LEFT_OUT)
 
     def run(self) -> None:
         result, loads = self.result, _loads(self._sweep, self._on_gpu)
         if not is_idle(self._client):
             self._note_other_clients()
         with leased_settings(self._client):
-            self._client.set({"lookup": False})  # its drafts would count in the drafter's L and r
+            # Another source's drafts would count in L and r.
+            self._client.set({"lookup": False, "head": result.head})
             for number, load in enumerate(loads, 1):
                 self._run_load(f"{number}/{len(loads)}", *load)
             for _ in range(REPEATS):
@@ -138,6 +152,7 @@ class Profiler:
             costs=self._client.costs(),
             widths=snapshot.speculation.widths,
             ragged=not self._on_gpu,
+            head=result.head,
             shared_device=any(drafter.shares_device for drafter in drafters),
             link_ms=max((drafter.link_ms or 0.0 for drafter in drafters), default=0.0),
             draft_prefill_ms_per_token=max(
