@@ -202,5 +202,5 @@ class Cluster:
                 self.carry(port, key, wire.encode(message), drafter.clock)
         drafter.end.outbox.clear()
         self._turns[drafter] = drafter.next_turn()
-        if drafter.end.is_draining and not drafter.end.yet_to_part:
+        if drafter.end.is_draining and not drafter.end.peers:
             del self._turns[drafter], self.drafters[drafter.address]

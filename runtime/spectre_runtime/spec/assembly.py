@@ -64,9 +64,6 @@ class TargetRounds(RoundScheduler):
         super().__init__(spec.tuning, draft_sources(self.remote, capabilities), costs, stats)
 
 
-build_scheduler = TargetRounds
-
-
 def build_membership(
     spec: TargetSpec,
     capabilities: TargetCapabilities,

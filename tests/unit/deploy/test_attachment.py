@@ -22,7 +22,7 @@ from spectre_runtime.link.protocol import wire
 from spectre_runtime.link.transport import reachability
 from spectre_runtime.link.transport.discovery import Discovery
 from spectre_runtime.link.transport.sockets import TargetSockets
-from spectre_runtime.spec.assembly import build_membership, build_scheduler
+from spectre_runtime.spec.assembly import TargetRounds, build_membership
 from spectre_runtime.spec.report import snapshot
 from spectre_runtime.telemetry.attachment import DrafterAddress
 from spectre_runtime.telemetry.snapshot import Target
@@ -40,7 +40,7 @@ class IdleTarget:
     def __init__(self, secret=None):
         made_up = cpu_pair(Tuning(), drafts=False)
         self.spec, self.link = made_up.spec, TargetSockets([], secret)
-        self.rounds = build_scheduler(self.spec, made_up.capabilities, self.link, self.link.now)
+        self.rounds = TargetRounds(self.spec, made_up.capabilities, self.link, self.link.now)
         self.membership = build_membership(
             self.spec, made_up.capabilities, self.rounds, Discovery([]), self.link
         )

@@ -2,7 +2,6 @@ import tracemalloc
 from collections import Counter
 from random import Random
 
-import msgspec
 import pytest
 
 from spectre_runtime.link.protocol import wire
@@ -49,15 +48,9 @@ def test_messages_survive_the_wire():
     assert [wire.decode_for_target(wire.encode(m)) for m in TO_TARGET] == TO_TARGET
 
 
-def test_version_one_keeps_its_bytes():
-    assert wire.encode(Release([1, 2])).hex() == "014bb339c09203920102"
-
-
-def test_an_order_may_have_fewer_or_more_fields_than_this_release_knows():
-    first_five = [True, 4, 0, 0.0, [1.0] * 10]
-    for fields in (first_five, [*first_five, False, 0, 0.0, "from a later release"]):
-        frame = wire.frame(msgspec.msgpack.encode([2, 7, [], fields]))
-        assert wire.decode_for_drafter(frame) == Sync(7, [], Order(wait=True, ahead=4))
+def test_a_frame_of_version_one_is_refused_with_the_remedy():
+    with pytest.raises(wire.VersionError, match=r"version 1 .* install the same spectre release"):
+        wire.decode_for_drafter(bytes.fromhex("014bb339c09203920102"))
 
 
 @pytest.mark.parametrize(

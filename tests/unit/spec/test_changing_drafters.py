@@ -17,7 +17,7 @@ from benchmarks.simulation.hardware import HOST, LINK_S, TARGETS, GpuModel, smal
 from benchmarks.simulation.language import VOCABULARY, plain_answer
 from benchmarks.simulation.network import Drafter, Network
 from benchmarks.simulation.overlap import OverlappedTarget
-from spectre_runtime.link.protocol.messages import Hello, Load, Refusal, Welcome
+from spectre_runtime.link.protocol.messages import Hello, Load, Welcome
 from spectre_runtime.spec.assembly import build_membership
 from spectre_runtime.spec.report import snapshot
 from spectre_runtime.spec.sources.remote.membership import MAX_LINKS
@@ -62,7 +62,7 @@ def stop(target, number):
     stopping.has_work, stopping.clock = True, max(stopping.clock, target.network.clock)
     for _ in range(4):
         target.round()
-    assert not stopping.end.yet_to_part and not stopping.model.sequences
+    assert not stopping.end.peers and not stopping.model.sequences
     stopping.is_cut_off, stopping.frozen_until = True, inf
     return stopping
 
@@ -119,24 +119,16 @@ def test_a_target_stays_ready_when_its_only_drafter_drains_but_not_when_it_dies(
 
 def test_a_draining_drafter_serves_a_target_until_it_parts():
     end, model = drafter()
-    tell(end, b"a", Hello("same", VOCABULARY, 0, [], knows_drain=True))
+    tell(end, b"a", Hello("same", VOCABULARY, 0, []))
     end.drain()
     assert end.outbox[-1][1].is_draining
     tell(end, b"a", asking(1, 7))
     assert [len(reply.drafts) for _, reply in work(end)] == [1]
-    (reply,) = tell(end, b"new", Hello("same", VOCABULARY, 0, [], knows_drain=True))
+    (reply,) = tell(end, b"new", Hello("same", VOCABULARY, 0, []))
     assert isinstance(reply, Welcome) and reply.is_draining
-    assert end.yet_to_part == [b"a"]
-    tell(end, b"a", Hello("same", VOCABULARY, 1, [], knows_drain=True, parting=True))
-    assert not end.yet_to_part and not model.sequences
-
-
-def test_a_released_target_is_turned_away_and_not_waited_for():
-    end, _ = drafter(b"old")
-    end.drain()
-    assert isinstance(end.outbox[-1][1], Refusal)
-    assert not end.yet_to_part
-    assert tell(end, b"starting", Hello("same", VOCABULARY, 0, [])) == []
+    assert list(end.peers) == [b"a"]
+    tell(end, b"a", Hello("same", VOCABULARY, 1, [], parting=True))
+    assert not end.peers and not model.sequences
 
 
 @pytest.fixture

@@ -25,8 +25,8 @@ from spectre_runtime.link.protocol.messages import (
     Update,
     Welcome,
 )
-from spectre_runtime.link.protocol.request import common_prefix
 from spectre_runtime.link.transport.sockets import TargetSockets
+from spectre_runtime.request import common_prefix
 from spectre_runtime.telemetry.attachment import PairMeasurement
 from spectre_runtime.worker_spec import TargetSpec
 
@@ -106,9 +106,7 @@ class DrafterCheck:
 
     def _send_hello(self, parting: bool) -> None:
         tokenizer = self._spec.tokenizer_fingerprint
-        hello = Hello(tokenizer, self._vocabulary, self._round, [], self._instance, None)
-        hello.knows_drain = True
-        hello.parting = parting
+        hello = Hello(tokenizer, self._vocabulary, self._round, [], self._instance, None, parting)
         self._link.send(0, wire.encode(hello))
 
     def _run_round(self, batch: Sequence[_Request], depth: int, deadline: float) -> bool:

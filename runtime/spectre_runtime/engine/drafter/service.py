@@ -172,7 +172,7 @@ class DraftService:
         if not self._end.is_draining:
             self._end.drain()
             self._send()
-        self._is_drained = all(map(self._socket.has_closed, self._end.yet_to_part))
+        self._is_drained = all(map(self._socket.has_closed, self._end.peers))
 
     def _exchange(self) -> bool:
         frames = self._socket.receive()

@@ -29,7 +29,6 @@ MAX_TARGETS = 64
 TARGET_EXPIRY_S = 30.0
 # A long prompt is prefilled when there is no other work, and at least once in this many steps.
 _PREFILL_EVERY = 32
-_STOPPING = Refusal("it is stopping")
 
 
 class Task(NamedTuple):
@@ -100,13 +99,8 @@ class DrafterEnd:
         """Tell every target to move its requests. Each is served as usual until it has."""
         self._catch_up()
         self.is_draining = True
-        for sender, peer in self.peers.items():
-            self.outbox.append((sender, self._welcome() if peer.knows_drain else _STOPPING))
-
-    @property
-    def yet_to_part(self) -> list[bytes]:
-        """The targets that a drain waits for. One of the first release never says that it left."""
-        return [sender for sender, peer in self.peers.items() if peer.knows_drain]
+        for sender in self.peers:
+            self.outbox.append((sender, self._welcome()))
 
     def collect_replies(self) -> None:
         """Call after `receive`, and after each `step`."""
@@ -185,12 +179,8 @@ class DrafterEnd:
             )
             self.outbox.append((sender, Refusal(reason)))
             return
-        if sender not in self.peers and hello.instance:
+        if sender not in self.peers:
             self._follow(hello.instance, sender, now)
-        if self.is_draining and not hello.knows_drain:
-            if sender in self.peers:  # a refusal would end the start of a new one
-                self.outbox.append((sender, _STOPPING))
-            return
         if hello.parting or (self.is_draining and sender not in self.peers):
             self._forget(sender)
             self.outbox.append((sender, self._welcome()))
@@ -203,7 +193,6 @@ class DrafterEnd:
             self.peers[sender] = Peer(self._model, hello.vocabulary, now)
         peer = self.peers[sender]
         peer.instance, peer.identity = hello.instance, hello.target
-        peer.knows_drain = hello.knows_drain
         if hello.round >= peer.round:
             for request in peer.streams.keys() - set(hello.requests):
                 peer.drop(request)

@@ -1,9 +1,10 @@
 """Everything that crosses the link between a target and a drafter, with its limits."""
 
+import secrets
 from enum import IntEnum
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from spectre_runtime.estimators.acceptance import CONFIDENCE_LEVELS
 from spectre_runtime.tuning import GAMMA_LIMIT
@@ -27,6 +28,10 @@ Odds = Annotated[
     tuple[Share, ...], Meta(min_length=CONFIDENCE_LEVELS, max_length=CONFIDENCE_LEVELS)
 ]
 RequestIds = Annotated[list[Count], Meta(max_length=MAX_REQUESTS)]
+
+
+def new_instance() -> int:
+    return secrets.randbits(60)
 
 
 class Device(Struct, array_like=True, frozen=True):
@@ -55,9 +60,8 @@ class Hello(Struct, array_like=True, tag=1):
     vocabulary: Count
     round: Count  # the last Sync sent
     requests: RequestIds  # all that the drafter may still hold
-    instance: Count = 0  # random, and the same on each connection of one target; 0: not given
+    instance: Count = field(default_factory=new_instance)  # the same on each of its connections
     target: TargetIdentity | None = None
-    knows_drain: bool = False  # it acts on a Welcome's `is_draining`
     parting: bool = False  # it has no requests there any more, and the drafter may forget it
 
 
@@ -114,7 +118,7 @@ class Identity(Struct, array_like=True, frozen=True):
     context: Count  # the longest sequence it takes
     quick_prefill: Count  # prompt tokens it prefills while a target waits; more go in between
     fallbacks: Annotated[tuple[Text, ...], Meta(max_length=8)] = ()  # fast paths it goes without
-    express: bool = False  # it understands StandBy and Accepted
+    express: bool = False  # it can serve express rounds
 
 
 class Welcome(Struct, array_like=True, tag=4):

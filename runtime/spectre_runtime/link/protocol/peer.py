@@ -40,7 +40,6 @@ class Peer:
         self.heard = now
         self.instance = 0  # as its Hello gives it
         self.identity: TargetIdentity | None = None
-        self.knows_drain = False
         self.round = 0
         self.streams: dict[int, Stream] = {}
         self.work = Work()

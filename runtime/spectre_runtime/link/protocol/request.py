@@ -2,7 +2,7 @@
 
 from spectre_runtime.estimators.acceptance import RequestAcceptance
 from spectre_runtime.link.protocol.messages import Chain
-from spectre_runtime.request import Request, common_prefix  # noqa: F401
+from spectre_runtime.request import Request
 
 _NO_DRAFTS = Chain([], [])
 

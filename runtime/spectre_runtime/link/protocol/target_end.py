@@ -1,6 +1,5 @@
 """The target's end of the link to one drafter. Messages and a time go in, messages come out."""
 
-import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import inf
@@ -32,6 +31,7 @@ from spectre_runtime.link.protocol.messages import (
     Update,
     Welcome,
     Work,
+    new_instance,
 )
 from spectre_runtime.link.protocol.peer import CATCH_UP
 from spectre_runtime.link.protocol.request import RemoteRequest
@@ -99,7 +99,7 @@ class TargetEnd:
         self.wants_new_connection = False  # for the caller to act on
         self.overdue_since: float | None = None  # the start of a wait that it has left unanswered
         self.has_stalled = False  # its last overdue reply was more than merely late
-        self._instance = secrets.randbits(60)
+        self._instance = new_instance()
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._observer = observer
@@ -307,14 +307,19 @@ class TargetEnd:
 
     def _hello(self) -> None:
         held = [request.id for request in self.requests.values() if request.synced_len]
-        hello = Hello(self._tokenizer, self._vocabulary, self._round, held, self._instance)
-        hello.target, hello.knows_drain, hello.parting = (
-            self.target,
-            True,
-            self.state is LinkState.PARTED,
-        )
+        parting = self.state is LinkState.PARTED
         self._held = max(self._held, len(held))
-        self.outbox.append(hello)
+        self.outbox.append(
+            Hello(
+                self._tokenizer,
+                self._vocabulary,
+                self._round,
+                held,
+                self._instance,
+                self.target,
+                parting,
+            )
+        )
 
     def _end_overdue(self, now: float) -> None:
         if self.overdue_since is not None:

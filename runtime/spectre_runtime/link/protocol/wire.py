@@ -7,7 +7,7 @@ import msgspec
 
 from spectre_runtime.link.protocol.messages import ToDrafter, ToTarget
 
-VERSION = 1
+VERSION = 2  # fields are positional, so any change of a message needs a new one
 MAX_FRAME_BYTES = 8 << 20
 _HEADER_BYTES = 5
 
