@@ -113,5 +113,5 @@ def test_the_handshake_checks_tokenizer_version_and_room():
     end.receive(b"new", wire.frame(b"\x90", version=wire.VERSION + 1), 0.0)
     refusal = end.outbox[-1][1]
     assert isinstance(refusal, Refusal)
-    assert "protocol version 2" in refusal.reason
+    assert f"protocol version {wire.VERSION + 1}" in refusal.reason
     assert b"new" not in end.peers
