@@ -21,6 +21,7 @@ from spectre_runtime.deploy.settings import (
     variables,
 )
 from spectre_runtime.deploy.sglang_args.passed_on import take_own_flags
+from spectre_runtime.deploy.sglang_args.speculation import AUTO, OFF
 from spectre_runtime.errors import UsageError
 from spectre_runtime.setting_types import Arguments, Texts, convert, declarations, suggestion
 from spectre_runtime.worker_spec import DEFAULT_MAX_GAMMA
@@ -64,6 +65,9 @@ def resolve_up(
     if not any("target" in layer for layer in layers):
         if not any(layer.keys() & {"draft", "draft_port"} for layer in layers):
             layers.insert(0, {"draft_host": _Given(LOOPBACK, "default", "--draft-host")})
+        heads = [str(layer["head"].value).lower() for layer in layers if "head" in layer]
+        if heads and heads[-1] not in (AUTO, OFF):  # it takes the default drafter's place
+            layers.insert(0, {"no_draft": _Given(True, "default", "--no-draft")})
         layers.insert(0, _from_profile(UpSettings, DEFAULT_PROFILE))
     layers.insert(0, {"draft": _Given("auto", "default", "--draft")})
     return _merge(UpSettings, layers, "target_args", [*words, *passed_on])

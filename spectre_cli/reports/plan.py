@@ -20,6 +20,13 @@ LOOKUP_MIB = 48
 
 def placement_lines(plan: DeploymentPlan) -> list[str]:
     lines = [f"{w.name:<10} {w.model} on {w.placement.describe()}" for w in plan.workers]
+    if head := plan.head:
+        what = (
+            "MTP, in the target's checkpoint"
+            if head.is_bundled
+            else f"{head.model} as {head.algorithm}, in the target's process"
+        )
+        lines.append(f"{'head':<10} {what}, with up to {head.steps} drafts a round")
     if plan.drafter_chosen:
         chosen = "the smallest of the target's family with its tokenizer; --draft names another"
         lines.append(f"{'chosen':<10} {plan.workers[1].model}, {chosen}")
@@ -30,7 +37,8 @@ def speculation_lines(plan: DeploymentPlan) -> list[str]:
     if plan.tuning is None or plan.max_gamma is None:
         return []
     if plan.tuning.uses_lookup:
-        alone = "" if len(plan.workers) > 1 or plan.remote_drafters else ", the only draft source"
+        has_others = len(plan.workers) > 1 or plan.remote_drafters or plan.head
+        alone = "" if has_others else ", the only draft source"
         lookup = f"on{alone}, in at most {LOOKUP_MIB} MiB of host memory"
     else:
         lookup = f"not used in mode {plan.tuning.mode}" if plan.tuning.lookup else "off"
@@ -43,7 +51,10 @@ def speculation_lines(plan: DeploymentPlan) -> list[str]:
 
 
 def _revision_lines(plan: DeploymentPlan) -> list[str]:
-    return [f"{w.name:<10} at commit {w.revision}" for w in plan.workers if w.revision]
+    commits = {worker.name: worker.revision for worker in plan.workers}
+    if plan.head and not plan.head.is_bundled:
+        commits["head"] = plan.head.revision
+    return [f"{name:<10} at commit {commit}" for name, commit in commits.items() if commit]
 
 
 def show_dry_run(plan: DeploymentPlan, settings: Mapping[str, Mapping[str, object]]) -> None:

@@ -141,6 +141,15 @@ class UpSettings(_extended(ServerSettings, Tuning, TargetSpec), frozen=True, kw_
         Texts, Setting(MODELS, "ADDRESS", "The --listen address of a running drafter")
     ] = ()
     no_draft: Annotated[bool, Setting(MODELS, None, "Serve with lookup drafts alone")] = False
+    head: Annotated[
+        Text,
+        Setting(
+            MODELS,
+            "MODEL",
+            "An EAGLE head or a small model that drafts in the target's process, or off. "
+            "auto takes the MTP head in the target's checkpoint",
+        ),
+    ] = "auto"
     draft_revision: Annotated[Text | None, Setting(MODELS, "REV", "--revision for --draft")] = None
     draft_host: Annotated[
         Text | None,

@@ -51,7 +51,7 @@ def test_padding_and_added_tokens_pass_with_one_fingerprint(plan, model, port):
     [
         ("vocab.json", '{"ab": 2, "b": 1, "a": 0}'),
         ("tokenizer.json", '{"model": {"vocab": [["a", 0.0], ["b", -1.0], ["ab", -2.0]]}}'),
-        ("qwen.tiktoken", "a 0\nb 1\nab 2\n"),
+        ("qwen.tiktoken", "YQ== 0\nYg== 1\nYWI= 2\n"),
     ],
 )
 def test_every_tokenizer_format_gives_the_ids_meanings(model, name, content):
@@ -91,7 +91,7 @@ def test_a_window_that_is_switched_off_passes(plan):
         ("--pipeline 2", "target", "pipeline parallelism"),
         ("--dp-size 2", "drafter", "data parallelism"),
         ("--enable-dp-attention", "target", "DP attention"),
-        ("--speculative-num-steps 1", "target", "another speculative algorithm"),
+        ("--speculative-num-steps 1", "drafter", "another speculative algorithm"),
         ("--enable-watermark", "target", "watermarking"),
         ("--tokenizer-worker-num 2", "target", "tokenizer workers"),
         ("--grpc-mode", "target", "gRPC"),

@@ -180,7 +180,8 @@ def test_every_mistyped_flag_is_named_at_once(spectre):
     ],
 )
 def test_documented_launch_commands_pass_and_get_a_drafter(dry_run, line, gpus, tp):
-    target, drafter = dry_run(line, gpus)["plan"]["workers"]
+    plan = dry_run(line, gpus)["plan"]
+    target, drafter = filter(None, [*plan["workers"], plan["head"]])
     assert target["model"].lower() in line.lower()
     assert target["placement"]["tp"] == tp
     assert drafter["model"].endswith("Qwen3-0.6B" if "Qwen" in line else "3.2-1B-Instruct")
@@ -228,7 +229,7 @@ def test_flags_reach_the_target_alone_and_spectres_own_become_settings(dry_run, 
         ("--port 8000 9000", "A word after --port belongs to no flag"),
         ("--enable-mixed-chunk", "mixed chunks"),
         ("--enable-two-batch-overlap", "does not support two-batch overlap"),
-        ("--speculative-algorithm EAGLE3", "another speculative algorithm"),
+        ("--speculative-algorithm dflash", "does not support DFLASH"),
         ("--dp 2 --enable-dp-attention", "DP attention"),
         ("--no-draft --draft Qwen3-0.6B", "Drop one"),
     ],

@@ -13,6 +13,7 @@ from spectre_runtime.deploy.doctor.toolchain import Finding
 from spectre_runtime.deploy.engine_process import REINSTALL, ask_engine
 from spectre_runtime.deploy.models import hub
 from spectre_runtime.deploy.models.files import open_model
+from spectre_runtime.deploy.models.heads import Head
 from spectre_runtime.deploy.placement.cpu import memory_warning
 from spectre_runtime.deploy.placement.node import Node
 from spectre_runtime.deploy.planning.model_choice import choose_models
@@ -126,13 +127,15 @@ def _state_folder() -> Finding:
 
 
 def _models(node: Node, settings: UpSettings) -> Iterator[Finding]:
-    settings, no_drafter = choose_models(settings, node)
-    yield from (Finding("model", "warning", text) for text in no_drafter)
+    settings, head, notes = choose_models(settings, node)
+    yield from (Finding("model", "warning", text) for text in notes)
     names = (settings.target, *settings.draft)
     findings = [finding for name in names for finding in _attempt("model", _model, node, name)]
+    if head:
+        findings.append(Finding("head", "ok", f"{head.model.name}, as {head.algorithm}"))
     yield from findings
     if all(finding.verdict == "ok" for finding in findings):
-        yield from _attempt("placement", _placement, node, settings)
+        yield from _attempt("placement", _placement, node, settings, head)
 
 
 def _model(node: Node, name: str) -> Iterator[Finding]:
@@ -144,9 +147,9 @@ def _model(node: Node, name: str) -> Iterator[Finding]:
     yield Finding("model", "ok", f"{model.name}, {where}")
 
 
-def _placement(node: Node, settings: UpSettings) -> Iterator[Finding]:
+def _placement(node: Node, settings: UpSettings, head: Head | None) -> Iterator[Finding]:
     models, _ = read_pair(settings)
-    places = place_pair(node, settings, models)
+    places = place_pair(node, settings, models, head)
     for model, place in zip(models, places, strict=True):
         yield Finding("placement", "ok", f"{model.name} on {place.describe()}")
         if place.caution:

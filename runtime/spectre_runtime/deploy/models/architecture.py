@@ -55,7 +55,13 @@ class Architecture:
     window_kv_values: int = 0  # those of `kv_values` that are in window layers
     has_window_pool: bool = False  # SGLang can free their KV behind the window
     state: RecurrentState | None = None
+    layer_kv_values: int = 0  # those of `kv_values` that are in one full-attention layer
     mtp_layers: int = 0  # of the multi-token prediction head that the config declares
+    mtp_class: str | None = None  # with which SGLang would load such a head from this checkpoint
+    # Of an EAGLE-3 head:
+    draft_vocabulary: int = 0  # the tokens that it can draft
+    target_hidden: int = 0  # the target's hidden size, where its own differs
+    target_layers: tuple[int, ...] = ()  # whose outputs it reads
 
     def splits_across(self, tp: int) -> bool:
         kv_heads = filter(None, (self.kv_heads, self.window_kv_heads))

@@ -3,9 +3,12 @@
 import json
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from spectre_runtime.deploy.models import hub
 from spectre_runtime.deploy.models.architecture import Architecture, read_architecture
@@ -39,7 +42,7 @@ class Model:
     commit: str | None = None  # of a model from the hub, whose `folder` is that commit's snapshot
 
 
-def open_model(name: str) -> Model:
+def open_model(name: str, needs_tokenizer: bool = True) -> Model:
     """Find a model by folder, hub id or short name, and fetch all but its weights."""
     name = name.strip()
     if folder := _local_folder(name):
@@ -50,7 +53,7 @@ def open_model(name: str) -> Model:
     repo = hub_id(name)
     if not (cached := hub.cached_snapshot(repo, revision)):
         return _from_hub(repo, revision)
-    if not (lacking := _missing_files(*cached)):
+    if not (lacking := _missing_files(*cached, needs_tokenizer)):
         return _from_folder(*cached, commit=cached[1].name)
     try:
         return _from_hub(repo, revision)
@@ -71,6 +74,21 @@ def fetch_weights(model: Model, report: Report) -> None:
             f"Weights are missing from {model.folder}: {_some(absent)}. "
             "It needs every *.safetensors or pytorch_model*.bin file of the model."
         )
+
+
+def tensor_names(model: Model) -> list[str]:
+    """By the index or the safetensors' headers. Empty if neither can be had."""
+    if indexed := _weight_index(model.folder).get("weight_map"):
+        return list(indexed)
+    files = {*_weight_files(_names(model.folder)), *model.to_download}
+    names: list[str] = []
+    for file in (file for file in files if file.endswith(".safetensors")):
+        with suppress(SpectreError, SafetensorError, OSError):
+            if (path := model.folder / file).exists():
+                names += safe_open(path, "numpy").keys()
+            else:
+                names += hub.tensor_names(model.name, file, model.commit)
+    return names
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -124,7 +142,7 @@ def _architecture(name: str, folder: Path) -> Architecture:
     return read_architecture(name, files)
 
 
-def _missing_files(repo: str, snapshot: Path) -> list[str]:
+def _missing_files(repo: str, snapshot: Path, needs_tokenizer: bool) -> list[str]:
     """Only the hub's listing shows that a chat template, say, was never fetched."""
     present, config = _names(snapshot), read_json(snapshot / "config.json")
     if listed := hub.listing(repo, snapshot.name):
@@ -140,7 +158,7 @@ def _missing_files(repo: str, snapshot: Path) -> list[str]:
     if "vision_config" in config:
         usual["preprocessor_config.json"] = ("processor_config.json",)
     small = [file for file, ends in usual.items() if not any(n.endswith(ends) for n in present)]
-    return [*_missing_weights(snapshot), *small]
+    return _missing_weights(snapshot) + (small if needs_tokenizer else [])
 
 
 def _missing_weights(folder: Path) -> list[str]:

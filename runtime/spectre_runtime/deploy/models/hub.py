@@ -94,6 +94,12 @@ def file_size(repo: str, name: str, revision: str | None = None) -> int:
         return hf.get_hf_file_metadata(url, timeout=TIMEOUT_S).size or 0
 
 
+def tensor_names(repo: str, name: str, revision: str | None) -> list[str]:
+    """Fetches only the file's header."""
+    with _explained(repo, revision, name):
+        return list(hf.parse_safetensors_file_metadata(repo, name, revision=revision).tensors)
+
+
 def download(repo: str, name: str, revision: str | None = None) -> Path:
     with _explained(repo, revision, name):
         return Path(hf.hf_hub_download(repo, name, revision=revision, cache_dir=cache_folder()))
@@ -117,6 +123,7 @@ def _explained(repo: str, revision: str | None, file: str = "") -> Iterator[None
         OSError,
         RuntimeError,  # from the Xet transfer
         errors.HFValidationError,
+        errors.SafetensorsParsingError,
         errors.XetDownloadError,
     ) as error:
         # A download that finds nothing in the cache either says only that, and chains the cause.

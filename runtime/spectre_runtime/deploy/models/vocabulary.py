@@ -8,11 +8,9 @@ Mistral's tokens to text, which merges those that are parts of a character.
 """
 
 import base64
-import binascii
 import hashlib
 import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import dropwhile
 from pathlib import Path
@@ -95,6 +93,4 @@ def _tokens(folder: Path) -> dict[int, str]:
 
 def _spelled(encoded: str) -> str:
     """A token in base64, as tokenizer.json spells it."""
-    with suppress(binascii.Error):
-        return base64.b64decode(encoded).decode("latin-1").translate(_BYTE_SPELLINGS)
-    return encoded
+    return base64.b64decode(encoded).decode("latin-1").translate(_BYTE_SPELLINGS)

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from spectre_runtime.deploy.models.architecture import Architecture
 from spectre_runtime.deploy.models.files import Model
+from spectre_runtime.deploy.models.heads import Head
 from spectre_runtime.deploy.models.layers import GATED_DELTA
 from spectre_runtime.deploy.placement import adapters
 from spectre_runtime.deploy.sglang_args.flags import SglangFlags
@@ -37,6 +38,7 @@ class Footprint:
     window_share: float  # of the pool's tokens, those that window layers have room for
     state_bytes: int  # of one recurrent state
     overlap: bool  # whether SGLang's overlap scheduler runs
+    head: Head | None = None  # whose weights and KV are in `weights` and `kv_token`
     arguments: tuple[str, ...] = ()  # what the server must be told. They are in `flags` too.
     state_pool_bytes: int = 0  # of all states and their scratch, once the requests are decided
     requests: int | None = None  # how many its states let it serve at once, or draft for
@@ -90,19 +92,19 @@ def footprint(
     context_length: int | None = None,
     verify_widths: Sequence[int] = (),
     overlap: bool | None = None,
+    head: Head | None = None,
 ) -> Footprint:
     """A target has `verify_widths`, and a drafter has none."""
     shape, flags = model.architecture, SglangFlags(arguments)
     role = "target" if verify_widths else "drafter"
-    refuse(objections(flags, role, (device, "recurrent") if shape.state else (device,)))
-    quantise_as = (
-        None if flags.text("--quantization") == "unquant" else flags.text("--quantization")
-    )
+    when = [device, *["recurrent"] * bool(shape.state), *(["head", head.algorithm] if head else [])]
+    refuse(objections(flags, role, when))
+    quantise_as = _quantisation(flags, "--quantization")
     if device == "cpu":
         _check_cpu_kernels(model, quantise_as)
     dtype = flags.text("--dtype") or ("float32" if device == "cpu" else "auto")
     width = 4 if dtype in ("float32", "float") else 2
-    kv_width = 1 if "fp8" in (flags.text("--kv-cache-dtype") or "") else width
+    kv_width = _kv_width(flags, width, "--kv-cache-dtype")
     required = max(flags.number("--context-length") or 0, 0) or context_length
     if required and not flags.has("--json-model-override-args"):
         _check_context(model, required)
@@ -119,12 +121,16 @@ def footprint(
     if adapter := adapters.largest_adapter(flags):
         weights += width * adapters.adapter_parameters(shape, adapter, flags)
         told += adapters.adapter_arguments(model, device, adapter, flags)
+    kv_token = (shape.kv_values - shape.window_kv_values + window_values) * kv_width
+    if head:
+        weights += _head_weight_bytes(head, device, flags, width)
+        kv_token += _head_kv_bytes(shape, head, flags, width)
     overlaps = device != "cpu" if overlap is None else overlap
     return Footprint(
         name=model.name,
         architecture=shape,
         weights=int(weights),
-        kv_token=int((shape.kv_values - shape.window_kv_values + window_values) * kv_width),
+        kv_token=int(kv_token),
         required_tokens=required,
         flags=flags,
         verify_widths=tuple(verify_widths),
@@ -132,7 +138,39 @@ def footprint(
         window_share=share,
         state_bytes=_state_bytes(shape, flags, width),
         overlap=overlaps and not flags.has("--disable-overlap-schedule"),
+        head=head,
     ).told(*told)
+
+
+def _quantisation(flags: SglangFlags, *by_precedence: str) -> str | None:
+    method = next(filter(None, map(flags.text, by_precedence)), None)
+    return None if method == "unquant" else method
+
+
+def _kv_width(flags: SglangFlags, width: int, *by_precedence: str) -> int:
+    return 1 if "fp8" in next(filter(None, map(flags.text, by_precedence)), "") else width
+
+
+def _head_weight_bytes(head: Head, device: str, flags: SglangFlags, width: int) -> float:
+    """Only a STANDALONE model keeps embeddings of its own."""
+    model, shape = head.model, head.model.architecture
+    quantise_as = _quantisation(flags, "--speculative-draft-model-quantization", "--quantization")
+    if device == "cpu":
+        _check_cpu_kernels(model, quantise_as)
+    if head.algorithm == "STANDALONE" or (model.stored_bytes and not head.is_mtp):
+        return _weight_bytes(model, width, quantise_as)
+    if head.is_bundled and model.stored_bytes:
+        return 0  # it is among the target's stored bytes
+    inputs_and_outputs = (3 * shape.hidden + shape.draft_vocabulary) * shape.hidden
+    return width * (shape.linear_parameters * head.layers / shape.layers + inputs_and_outputs)
+
+
+def _head_kv_bytes(target: Architecture, head: Head, flags: SglangFlags, width: int) -> int:
+    """SGLang sizes the pool as if the head's layers were the target's."""
+    values = head.layers * max(target.layer_kv_values, head.model.architecture.layer_kv_values)
+    return values * _kv_width(
+        flags, width, "--speculative-draft-kv-cache-dtype", "--kv-cache-dtype"
+    )
 
 
 def _window_share(shape: Architecture, flags: SglangFlags) -> float:

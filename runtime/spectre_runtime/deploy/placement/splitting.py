@@ -24,6 +24,11 @@ def _why_not_split(model: Footprint, tp: int) -> str | None:
             f"{model.name} has {shape.heads} attention heads and {shape.kv_heads} KV heads, "
             f"which do not split across {tp} ranks"
         )
+    if model.head and not (of_head := model.head.model.architecture).splits_across(tp):
+        return (
+            f"The head {model.head.model.name} has {of_head.heads} attention heads and "
+            f"{of_head.kv_heads} KV heads, which do not split across {tp} ranks"
+        )
     if (state := shape.state) and not state.splits_across(tp):
         return (
             f"{model.name} has {state.heads} {state.kind} heads in {state.groups} groups, "

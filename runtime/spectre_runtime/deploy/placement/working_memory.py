@@ -3,6 +3,7 @@
 It is SGLang 0.5.23's own reserve for a plain server, and what speculation allocates on top.
 """
 
+from spectre_runtime.deploy.models.heads import Head
 from spectre_runtime.deploy.placement.footprint import Footprint
 from spectre_runtime.deploy.placement.node import Gpu
 from spectre_runtime.deploy.placement.server_options import ServerOptions
@@ -19,6 +20,7 @@ _LEAST_CHUNK = 2048  # tokens that it counts for a smaller chunk
 _PER_RANK = 128 * MIB
 _PER_GRAPH_REQUEST = 2 * MIB  # for each request in the largest decode graph
 _PER_GRAPH = 8 * MIB  # outside the pool of activations that all graphs share
+_LEAST_GRAPH = 2 * MIB  # of a pass through a few layers
 _LATENT_PREFILL_GRAPHS = 1536 * MIB
 _DEEPEP_BUFFERS = 2 * GIB
 _VISION_SHARE = 0.05
@@ -53,6 +55,7 @@ def reserve(
         max(options.graph_batches, default=0) * _PER_GRAPH_REQUEST,
         _prefill_graphs(model, options),
         _verify_widths(model, tp, options) if model.verify_widths else BURST_GRAPH_BYTES,
+        _head(model, model.head, tp, options) if model.head else 0,
         _images(model, gpu, by_shape or options.tight),
         _DEEPEP_BUFFERS if model.flags.text("--moe-a2a-backend") == "deepep" else 0,
     ]
@@ -97,6 +100,28 @@ def _verify_widths(model: Footprint, tp: int, options: ServerOptions) -> float:
             total += graphs * _PER_GRAPH
             total += _attention_buffers(model, tp, options.attention, graphs, largest, width)
     return total + 4 * most_tokens * model.architecture.vocabulary
+
+
+def _head(model: Footprint, head: Head, tp: int, options: ServerOptions) -> float:
+    """A backend and graphs to take in each width of pass, and to draft each depth beyond 1.
+
+    The target's passes also keep their hidden states for it, in a prefill and in each graph.
+    """
+    shape, deepest = model.architecture, min(head.steps, max(model.verify_widths) - 1)
+    total, kept_tokens, most_tokens = 0.0, options.chunk, 0
+    for width in {*model.verify_widths, deepest + 1}:
+        batches = graph_batches(width, options.graph_batches) if options.graph_batches else []
+        graphs, largest = len(batches), max(batches, default=0)
+        steps = width - 1 if 2 < width <= deepest + 1 else 0
+        for passes in filter(None, (1, steps)):
+            total += graphs * max(_PER_GRAPH * passes * head.layers / shape.layers, _LEAST_GRAPH)
+        total += _attention_buffers(model, tp, options.attention, graphs, largest, width)
+        total += steps * _attention_buffers(model, tp, options.attention, graphs, largest, 1)
+        kept_tokens += sum(batches) * width
+        most_tokens = max(most_tokens, largest * width)
+    layers_read = {"EAGLE": 1, "EAGLE3": 3, "STANDALONE": 0}[head.algorithm]
+    logits = 4 * most_tokens * (head.model.architecture.draft_vocabulary or shape.vocabulary)
+    return total + logits + 2 * kept_tokens * layers_read * shape.hidden
 
 
 def _attention_buffers(

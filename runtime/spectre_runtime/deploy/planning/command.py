@@ -12,7 +12,7 @@ from spectre_runtime.deploy.doctor.toolchain import Toolchain
 from spectre_runtime.deploy.placement.demand import Placement
 from spectre_runtime.deploy.planning.link import SECRET_VARIABLE
 from spectre_runtime.deploy.settings import ServerSettings
-from spectre_runtime.deploy.sglang_args.flags import Mention
+from spectre_runtime.deploy.sglang_args.flags import Mention, SglangFlags
 from spectre_runtime.deploy.units import commas
 from spectre_runtime.worker_spec import (
     ADMIN_API_KEY_VARIABLE,
@@ -22,6 +22,7 @@ from spectre_runtime.worker_spec import (
     RENDEZVOUS_VARIABLE,
     SPEC_VARIABLE,
     WORKER_MODULE,
+    TargetSpec,
     WorkerSpec,
     encode_spec,
     share_of_replica,
@@ -83,6 +84,7 @@ def worker_command(
     settings: ServerSettings,
     toolchain: Toolchain | None,
 ) -> WorkerCommand:
+    head = spec.head if isinstance(spec, TargetSpec) else None  # whose KV SGLang may underrate
     options = {
         "--model-path": folder,
         "--served-model-name": settings.served_model_name or spec.model,
@@ -93,7 +95,7 @@ def worker_command(
         "--dp-size": place.replicas > 1 and place.replicas,
         "--context-length": settings.context_length,
         "--mem-fraction-static": place.mem_fraction or settings.mem_fraction_static,
-        "--max-total-tokens": (place.device == "cpu" or place.shared) and place.kv_tokens,
+        "--max-total-tokens": (place.device == "cpu" or place.shared or head) and place.kv_tokens,
         "--tool-call-parser": settings.tool_call_parser != "off" and settings.tool_call_parser,
         "--reasoning-parser": settings.reasoning_parser != "off" and settings.reasoning_parser,
     }
@@ -111,6 +113,10 @@ def worker_command(
     variables = _gpu_variables(place) if place.gpus else _cpu_variables(place, settings.port)
     if place.gpus and toolchain:
         variables |= toolchain.variables
+    # A head may know a shorter context than the target, which costs only drafts. Placement has
+    # checked the target's own, unless its config is overridden.
+    if head and not SglangFlags(settings.sglang_args).has("--json-model-override-args"):
+        variables["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
     variables |= _local_variables(settings.host, os.environ)
     # Torch's TCP rendezvous listens on every interface, with no password. A file has permissions.
     rendezvous = f"{spec.run_dir}/{os.urandom(4).hex()}.rendezvous"

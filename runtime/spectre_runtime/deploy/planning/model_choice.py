@@ -1,37 +1,141 @@
-"""The exact models of a deployment: revisions pinned, and `--draft auto` decided."""
+"""The exact models of a deployment: revisions pinned, `--head auto` and `--draft auto` decided."""
+
+from contextlib import suppress
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from spectre_runtime.deploy.models.families import is_auto, usual_drafter
+from spectre_runtime.deploy.models.files import Model, tensor_names
+from spectre_runtime.deploy.models.heads import Head, holds_mtp, open_head
 from spectre_runtime.deploy.models.names import with_revision
+from spectre_runtime.deploy.placement.demand import choose_device
 from spectre_runtime.deploy.placement.node import Node
 from spectre_runtime.deploy.planning.pair import open_supported, place_pair, read_pair
 from spectre_runtime.deploy.settings import UpSettings
+from spectre_runtime.deploy.sglang_args.flags import SglangFlags
+from spectre_runtime.deploy.sglang_args.speculation import AUTO, OFF, take_speculation, without_head
 from spectre_runtime.errors import SpectreError, UsageError
+from spectre_runtime.setting_types import declarations
+
+# SGLang applies these to a head too, or changes what they do beside one. With any of them a head
+# is used only on request.
+_UNTRIED_WITH_HEAD = (
+    "--json-model-override-args --load-format!=auto|safetensors --model-impl!=auto|sglang "
+    "--quantization!=fp8|unquant --kv-cache-dtype=nvfp4|fp4_e2m1 --cpu-offload-gb!=0 "
+    "--enable-hierarchical-cache --enable-lora* --lora-paths --enable-torch-compile "
+    "--moe-a2a-backend!=none --enable-eplb --enable-memory-saver --enable-return-hidden-states"
+)
+_CPU_MTP_CLASSES = ("Qwen3_5ForCausalLMMTP",)
+_DRAFTER_MODES = ("hybrid", "ordinary", "parallel")
 
 
-def choose_models(settings: UpSettings, node: Node) -> tuple[UpSettings, list[str]]:
-    """Settings that name each model in full, and why the target has no drafter, if so."""
+class Choice(NamedTuple):
+    settings: UpSettings  # which name each model in full
+    head: Head | None
+    notes: list[str]
+
+
+def choose_models(settings: UpSettings, node: Node) -> Choice:
+    settings, asked = take_speculation(settings)
+    head_name = asked.model
+    if head_name == settings.target:
+        head_name = with_revision(head_name, settings.revision, "--revision")
+    settings, notes = _pinned(settings), asked.notes
+    target, head = open_supported(settings.target, as_target=True), None
+    chooses_drafter = any(map(is_auto, settings.draft))
+    is_optional = chooses_drafter and not _needs_drafter_server(settings)
+    if head_name not in (AUTO, OFF):
+        head = open_head(target, head_name, asked.algorithm, asked.steps)
+    elif head_name == AUTO and not settings.no_draft and holds_mtp(target):
+        try:
+            beside = _alone(settings) if chooses_drafter else settings
+            head = _automatic_head(node, beside, target, target.name, asked.steps)
+        except SpectreError as error:
+            notes.append(f"The MTP head of {target.name} is not used. {_one_line(error)}")
+    if head and head.is_mtp and not tensor_names(head.model):
+        notes.append(f"{head.model.name} is assumed to hold the MTP head that its config declares.")
+    if is_optional and (head or asked.uses_ngram):
+        settings = _alone(settings)
+    elif chooses_drafter:
+        settings, is_shared = _with_usual_drafter(node, settings, target, head, notes)
+        if is_optional and is_shared and head_name == AUTO:
+            with suppress(SpectreError):  # it stays a server of its own
+                alone, drafter = _alone(settings), settings.draft[0]
+                head, settings = _automatic_head(node, alone, target, drafter, asked.steps), alone
+    if head:
+        return Choice(settings, head, notes)
+    settings, dropped = without_head(settings)
+    return Choice(settings, None, notes + dropped)
+
+
+def _pinned(settings: UpSettings) -> UpSettings:
     target = with_revision(settings.target, settings.revision, "--revision")
-    settings = replace(settings, target=target, revision=None)
     chooses = any(map(is_auto, settings.draft))
     if settings.draft_revision and (chooses or not settings.draft):
         raise UsageError("--draft-revision pins a model that --draft names. Add --draft MODEL.")
-    drafts = (with_revision(d, settings.draft_revision, "--draft-revision") for d in settings.draft)
-    settings = replace(settings, draft=tuple(drafts), draft_revision=None)
-    if not chooses:
-        return settings, []
-    if len(settings.draft) > 1:
+    if chooses and len(settings.draft) > 1:
         raise UsageError("--draft auto chooses one drafter. For several, name each of them.")
-    alone = replace(settings, draft=(), draft_gpus=None, draft_cpus=None)
-    model = open_supported(target, as_target=True)
-    if not (drafter := usual_drafter(model)):
-        why = "No smaller model with its tokenizer is known that would be fast enough."
-    else:
+    drafts = (with_revision(d, settings.draft_revision, "--draft-revision") for d in settings.draft)
+    return replace(settings, target=target, revision=None, draft=tuple(drafts), draft_revision=None)
+
+
+def _needs_drafter_server(settings: UpSettings) -> bool:
+    own = [each for each in declarations(UpSettings).values() if "drafter" in each.setting.needs]
+    is_configured = any(getattr(settings, each.name) != each.default for each in own)
+    return is_configured or bool(settings.draft_host) or settings.mode in _DRAFTER_MODES
+
+
+def _alone(settings: UpSettings) -> UpSettings:
+    return replace(settings, draft=(), draft_gpus=None, draft_cpus=None)
+
+
+def _with_usual_drafter(
+    node: Node, settings: UpSettings, target: Model, head: Head | None, notes: list[str]
+) -> tuple[UpSettings, bool]:
+    """Also whether that drafter would share a GPU with the target."""
+    why = "No smaller model with its tokenizer is known that would be fast enough."
+    if drafter := usual_drafter(target):
         paired = replace(settings, draft=(drafter,))
         try:
-            place_pair(node, paired, read_pair(paired)[0])
-            return paired, []
+            place = place_pair(node, paired, read_pair(paired)[0], head)[0]
+            return paired, bool(place.gpus and place.shared)
         except SpectreError as error:
-            why = f"{drafter} was tried: {' '.join(str(error).split())}"
-    return alone, [f"{model.name} is served with no local drafter; name one with --draft. {why}"]
+            why = f"{drafter} was tried: {_one_line(error)}"
+    notes.append(f"{target.name} is served with no local drafter; name one with --draft. {why}")
+    return _alone(settings), False
+
+
+def _automatic_head(
+    node: Node, settings: UpSettings, target: Model, name: str, steps: int | None
+) -> Head:
+    """Raises wherever a start with it might fail, since nobody asked for it."""
+    head = open_head(target, name, None, steps)
+    if doubtful := _untried(node, settings, target, head):
+        raise UsageError(f"With {doubtful}, only --speculative-algorithm NEXTN turns it on.")
+    models = read_pair(settings)[0]
+    caution = place_pair(node, settings, models, head)[0].caution
+    if caution and not place_pair(node, settings, models)[0].caution:
+        raise SpectreError("Memory is too short for it.")
+    return head
+
+
+def _untried(node: Node, settings: UpSettings, target: Model, head: Head) -> str | None:
+    shape, flags = target.architecture, SglangFlags(settings.target_args)
+    if found := flags.matching(_UNTRIED_WITH_HEAD):
+        return ", ".join(found)
+    if not head.is_bundled:
+        has_window = shape.has_window_pool or head.model.architecture.has_window_pool
+        return "this target" if has_window or shape.has_vision or shape.state else None
+    if target.stored_bytes and not tensor_names(target):
+        return "weights whose tensors cannot be listed"
+    if shape.quantisation not in (None, "fp8"):  # other tools leave a head unquantised and unlisted
+        return f"{shape.quantisation} weights"
+    if shape.mtp_layers > 1:
+        return f"{shape.mtp_layers} MTP layers"
+    is_cpu = choose_device(node, settings) == "cpu"
+    return "a CPU" if is_cpu and shape.mtp_class not in _CPU_MTP_CLASSES else None
+
+
+def _one_line(error: SpectreError) -> str:
+    return " ".join(str(error).split())

@@ -9,6 +9,7 @@ import msgspec
 
 from spectre_runtime.deploy.models.architecture import unsupported_model
 from spectre_runtime.deploy.models.files import Model, open_model
+from spectre_runtime.deploy.models.heads import Head
 from spectre_runtime.deploy.models.vocabulary import check_pair, read_vocabulary
 from spectre_runtime.deploy.placement.cpu import place_on_cpu
 from spectre_runtime.deploy.placement.demand import Demand, Placement, choose_device
@@ -58,11 +59,15 @@ def open_supported(name: str, as_target: bool = False) -> Model:
     return model
 
 
-def place_pair(node: Node, settings: UpSettings, models: Sequence[Model]) -> list[Placement]:
-    return place_with_max_gamma(node, settings, models).places
+def place_pair(
+    node: Node, settings: UpSettings, models: Sequence[Model], head: Head | None = None
+) -> list[Placement]:
+    return place_with_max_gamma(node, settings, models, head).places
 
 
-def place_with_max_gamma(node: Node, settings: UpSettings, models: Sequence[Model]) -> PlacedPair:
+def place_with_max_gamma(
+    node: Node, settings: UpSettings, models: Sequence[Model], head: Head | None
+) -> PlacedPair:
     device = choose_device(node, settings)
     target, gamma = models[0], settings.tuning().gamma
     drafters = tuple(
@@ -72,14 +77,14 @@ def place_with_max_gamma(node: Node, settings: UpSettings, models: Sequence[Mode
 
     def place(max_gamma: int) -> list[Placement]:
         widths = graph_widths(max_gamma, gamma)
-        sized = footprint(
-            target, device, settings.target_args, settings.context_length, widths, settings.overlap
-        )
+        arguments, context = settings.target_args, settings.context_length
+        sized = footprint(target, device, arguments, context, widths, settings.overlap, head)
         return _PLACE[device](node, Demand(sized, drafters, settings))
 
     is_recurrent = bool(target.architecture.state)
     if settings.max_gamma is None and (is_recurrent or device == "cuda"):
-        return choose_max_gamma(place, gamma, is_recurrent)
+        asked_steps = head and head.asked_steps
+        return choose_max_gamma(place, max(gamma, (asked_steps or 0) + 1), is_recurrent)
     max_gamma = settings.max_gamma or DEFAULT_MAX_GAMMA
     return PlacedPair(place(max_gamma), max_gamma)
 
@@ -91,7 +96,11 @@ def place_drafter(node: Node, settings: DrafterSettings, model: Model) -> Placem
 
 
 def setup_key(
-    node: Node, settings: UpSettings, models: Sequence[Model], places: Sequence[Placement]
+    node: Node,
+    settings: UpSettings,
+    models: Sequence[Model],
+    places: Sequence[Placement],
+    head: Head | None,
 ) -> str:
     """Equal for two starts whose measured costs should be equal."""
     facts: list[object] = [
@@ -110,6 +119,8 @@ def setup_key(
         facts.append(["replicas", places[0].replicas])
     if added_flags := [place.arguments for place in places if place.arguments]:
         facts.append(added_flags)
+    if head:
+        facts.append([head.algorithm, str(head.model.folder), head.model.stored_bytes, head.steps])
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
 
 

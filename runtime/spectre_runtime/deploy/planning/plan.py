@@ -10,7 +10,7 @@ from spectre_runtime.deploy.placement.demand import Placement
 from spectre_runtime.deploy.planning.command import Secrets, WorkerCommand
 from spectre_runtime.telemetry.record import Role
 from spectre_runtime.tuning import Tuning
-from spectre_runtime.worker_spec import Parsers
+from spectre_runtime.worker_spec import HeadAlgorithm, Parsers
 
 
 class WorkerPlan(Struct, frozen=True, kw_only=True):
@@ -26,6 +26,14 @@ class WorkerPlan(Struct, frozen=True, kw_only=True):
     parsers: Parsers | None = None  # None until SGLang has been asked
 
 
+class HeadPlan(Struct, frozen=True):
+    model: str
+    revision: str | None  # the hub's commit
+    algorithm: HeadAlgorithm
+    is_bundled: bool  # in the target's checkpoint
+    steps: int
+
+
 class DeploymentPlan(Struct, frozen=True, kw_only=True):
     """Holds no secret, so it can be printed."""
 
@@ -34,6 +42,7 @@ class DeploymentPlan(Struct, frozen=True, kw_only=True):
     workers: tuple[WorkerPlan, ...]  # the target first, or one drafter alone
     remote_drafters: tuple[str, ...] = ()
     drafter_chosen: bool = False  # by spectre, from the target's family
+    head: HeadPlan | None = None
     tuning: Tuning | None = None
     max_gamma: int | None = None
     max_gamma_lowered: bool = False  # below the default, to save memory

@@ -20,12 +20,13 @@ from spectre_runtime.deploy.planning import pair, ports
 from spectre_runtime.deploy.planning.command import Secrets, WorkerCommand, worker_command
 from spectre_runtime.deploy.planning.link import check_listenable, link_address, read_secret
 from spectre_runtime.deploy.planning.model_choice import choose_models
-from spectre_runtime.deploy.planning.plan import DeploymentPlan, Launch, WorkerPlan
+from spectre_runtime.deploy.planning.plan import DeploymentPlan, HeadPlan, Launch, WorkerPlan
 from spectre_runtime.deploy.settings import LOOPBACK, DrafterSettings, ServerSettings, UpSettings
 from spectre_runtime.deploy.sglang_args.flags import SglangFlags
 from spectre_runtime.deploy.sglang_args.inspection import inspect_workers
 from spectre_runtime.deploy.sglang_args.passed_on import take_own_flags
 from spectre_runtime.deploy.sglang_args.refusals import check_sglang_version, objections, refuse
+from spectre_runtime.deploy.sglang_args.speculation import without_head
 from spectre_runtime.deploy.supervision.runs import new_run_folder, short_name
 from spectre_runtime.errors import UsageError
 from spectre_runtime.setting_types import declarations
@@ -60,7 +61,7 @@ class _Run(NamedTuple):
 def plan_up(settings: UpSettings, node: Node | None = None, inspect: bool | None = None) -> Launch:
     """`inspect`: whether SGLang's parser checks the plan. By default only ahead of a download."""
     settings, _ = take_own_flags(settings)
-    tuning = settings.tuning()
+    settings.tuning()  # refuses a wrong --gamma
     secrets = _secrets(settings)
     remote = _remote_drafters(settings, secrets)
     node = node or this_node()
@@ -71,9 +72,9 @@ def plan_up(settings: UpSettings, node: Node | None = None, inspect: bool | None
     _, *draft_ports = ports.choose_ports(settings, draft_host, bool(node.assumed))
 
     with downloads_in(settings.download_dir):
-        settings, no_drafter = choose_models(settings, node)
+        settings, head, notes = choose_models(settings, node)
         models, fingerprint = pair.read_pair(settings)
-    places, max_gamma = pair.place_with_max_gamma(node, settings, models)
+    places, max_gamma = pair.place_with_max_gamma(node, settings, models, head)
 
     folder = new_run_folder()
     run = _Run(folder, short_name(folder), fingerprint, toolchain)
@@ -84,14 +85,15 @@ def plan_up(settings: UpSettings, node: Node | None = None, inspect: bool | None
         own = settings.of_drafter(model=model.name, host=draft_host, port=draft_ports[number])
         local.append(_worker(run, name, DrafterSpec, own, model, place, listen=listen))
 
-    key = pair.setup_key(node, settings, models, places)
+    key = pair.setup_key(node, settings, models, places, head)
     costs = None if settings.remeasure else load_costs(key)
     endpoints = (*(worker.endpoint for worker in local), *remote)
-    speculation = {"tuning": tuning, "max_gamma": max_gamma}
-    of_target = speculation | {"draft_endpoints": endpoints, "costs": costs}
+    speculation = {"tuning": settings.tuning(), "max_gamma": max_gamma}
+    of_head = head.spec(max_gamma) if head else None
+    of_target = speculation | {"draft_endpoints": endpoints, "costs": costs, "head": of_head}
     target = _worker(run, "target", TargetSpec, settings, models[0], places[0], **of_target)
     plan = replace(
-        _plan(run, settings, node, (target, *local), no_drafter),
+        _plan(run, settings, node, (target, *local), notes),
         remote_drafters=remote,
         drafter_chosen=chooses_drafter and bool(local),
         max_gamma_lowered=settings.max_gamma is None and max_gamma < DEFAULT_MAX_GAMMA,
@@ -100,6 +102,12 @@ def plan_up(settings: UpSettings, node: Node | None = None, inspect: bool | None
         drafter_wait=settings.drafter_wait,
         **speculation,
     )
+    if head and of_head:
+        named = HeadPlan(
+            head.model.name, head.model.commit, head.algorithm, head.is_bundled, of_head.steps
+        )
+        plan = replace(plan, head=named)
+        models += [] if head.is_bundled else [head.model]
     return _inspected(Launch(plan, secrets, tuple(models), toolchain), settings, inspect)
 
 
@@ -134,7 +142,7 @@ def plain_command(settings: UpSettings, run_dir: Path) -> WorkerCommand:
     settings, _ = take_own_flags(settings)
     node = this_node()
     with downloads_in(settings.download_dir):
-        settings, _ = choose_models(settings, node)
+        settings, _ = without_head(choose_models(settings, node).settings)
         models, _ = pair.read_pair(settings)
     model, place = models[0], pair.place_pair(node, settings, models)[0]
     if toolchain := _required_toolchain(node, place.device):

@@ -7,6 +7,7 @@ and argparse's `nargs`. `python -m spectre_runtime.engine.queries.inspection --f
 import argparse
 import re
 from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
 from functools import cache
 from importlib import resources
 from typing import Any, NamedTuple
@@ -74,6 +75,15 @@ class SglangFlags:
     def number(self, flag: str) -> int | None:
         return None if (text := self.text(flag)) is None else whole_number(text)
 
+    def matching(self, patterns: str) -> list[str]:
+        return [flag for flag, values in self.given.items() if matches(flag, values, patterns)]
+
+    def without(self, patterns: str) -> tuple[str, ...]:
+        """The words of the other flags. A line with a mistake stays whole, to be refused."""
+        if self.mistakes or self.bare_words or not (dropped := self.matching(patterns)):
+            return self.words
+        return tuple(w for each in self.mentions if each.flag not in dropped for w in each.words())
+
     def _spelled_out(self, word: str, own_flags: Iterable[str]) -> str:
         if not FLAG.fullmatch(word):
             return word
@@ -82,6 +92,19 @@ class SglangFlags:
             return option.name + equals + value
         self.mistakes.append(unknown_flag(written, options(), own_flags))
         return _UNKNOWN
+
+
+def matches(flag: str, values: Sequence[str], patterns: str) -> bool:
+    """Patterns are `--flag`, `--start-*`, `--flag=this|that` and `--flag!=this|that`.
+
+    The first with the flag's name decides.
+    """
+    for pattern in patterns.split():
+        name, equals, listed = pattern.partition("=")
+        if fnmatchcase(flag, name.removesuffix("!")):
+            is_listed = any(value.lower() in listed.lower().split("|") for value in values)
+            return not equals or is_listed != name.endswith("!")
+    return False
 
 
 def find_option(flag: str) -> Option | None:

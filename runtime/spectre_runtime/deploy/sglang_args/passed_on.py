@@ -29,9 +29,7 @@ def take_own_flags(settings: SettingsT) -> tuple[SettingsT, dict[str, str]]:
     tables = _TAKEN_BY_UP if isinstance(settings, UpSettings) else {"draft_args": _TAKEN}
     for source, taken in tables.items():
         flags = SglangFlags(getattr(settings, source))
-        if (
-            flags.mistakes or flags.bare_words or not flags.has(*taken)
-        ):  # mistakes are refused later
+        if flags.mistakes or flags.bare_words:  # they are refused later
             continue
         for flag in filter(flags.has, taken):
             own = declared[taken[flag]]
@@ -42,6 +40,5 @@ def take_own_flags(settings: SettingsT) -> tuple[SettingsT, dict[str, str]]:
                     "already. Give it once."
                 )
             settings, origins[own.name] = replace(settings, **{own.name: value}), source
-        kept = (word for each in flags.mentions if each.flag not in taken for word in each.words())
-        settings = replace(settings, **{source: tuple(kept)})
+        settings = replace(settings, **{source: flags.without(" ".join(taken))})
     return settings, origins

@@ -1,11 +1,10 @@
 """What spectre cannot serve, refused by name before anything starts."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 from importlib import metadata
 from typing import NamedTuple
 
-from spectre_runtime.deploy.sglang_args.flags import SglangFlags, bare_word_mistake
+from spectre_runtime.deploy.sglang_args.flags import SglangFlags, bare_word_mistake, matches
 from spectre_runtime.errors import SpectreError, UsageError
 from spectre_runtime.worker_spec import SGLANG_VERSION
 
@@ -17,9 +16,9 @@ ALL = OURS + BORROWED
 
 class Refusal(NamedTuple):
     feature: str
-    flags: str  # patterns: `--flag`, `--start-*`, `--flag=refused` or `--flag!=allowed`
+    flags: str  # patterns, as `matches` takes them
     roles: tuple[str, ...]
-    when: str = "always"  # or on the device "cpu", or with a "recurrent" model
+    when: str = "always"  # or "cpu", "recurrent", "head", or the head's algorithm
     sentence: str = "spectre does not support {feature}"
     remedy: str = ", or serve with plain SGLang"
 
@@ -48,8 +47,36 @@ def _managed(setting: str, flags: str, roles: tuple[str, ...] = OURS) -> Refusal
     return Refusal(setting, flags, roles, sentence="spectre sets this itself", remedy=remedy)
 
 
+def _algorithm(name: str, flags: str = "") -> Refusal:
+    remedy = ", and name an EAGLE, EAGLE-3 or MTP head with --head, or serve with plain SGLang"
+    return Refusal(name, f"--speculative-algorithm={name} {flags}", TARGET, remedy=remedy)
+
+
+def _with_head(feature: str, flags: str, when: str = "head") -> Refusal:
+    sentence = "SGLang cannot run this head with {feature}"
+    return Refusal(feature, flags, TARGET, when, sentence, ", or use --head off")
+
+
+_HEAD_BACKENDS = "flashinfer|triton|fa3|fa4|flashmla|trtllm_mha|trtllm_mla|cutedsl_mla|dsa|nsa"
+
 REFUSALS = (
-    Refusal("another speculative algorithm", "--speculative-algorithm --speculative-*", ALL),
+    Refusal(
+        "another speculative algorithm",
+        "--speculative-algorithm --speculative-*",
+        DRAFTER + BORROWED,
+    ),
+    _algorithm("DFLASH", "--speculative-dflash-* --speculative-domino-*"),
+    _algorithm("DSPARK", "--speculative-dspark-*"),
+    _algorithm("UNO", "--uno-*"),
+    _algorithm("FROZEN_KV_MTP"),
+    Refusal("multi-layer EAGLE", "--enable-multi-layer-eagle", TARGET),
+    _with_head(
+        "that attention backend",
+        " ".join(
+            f"--{of}attention-backend!={_HEAD_BACKENDS}" for of in ("", "prefill-", "decode-")
+        ),
+    ),
+    _with_head("LoRA adapters", "--enable-lora --lora-paths", when="STANDALONE"),
     Refusal("decoupled speculation", "--decoupled-spec-*", OURS),
     Refusal("prefill/decode disaggregation", "--disaggregation-mode!=null --disaggregation-*", ALL),
     Refusal("prefill/decode multiplexing", "--enable-pdmux", ALL),
@@ -102,10 +129,9 @@ def refused(
 ) -> Iterator[tuple[Refusal, str]]:
     """Each refusal that applies to these flags and their values, with the flags that it names."""
     for refusal in REFUSALS:
-        if role in refusal.roles and refusal.when in when:
-            patterns = refusal.flags.split()
-            if flags := [flag for flag in given if _matches(flag, given[flag], patterns)]:
-                yield refusal, ", ".join(flags)
+        applies = role in refusal.roles and refusal.when in when
+        if applies and (flags := [f for f in given if matches(f, given[f], refusal.flags)]):
+            yield refusal, ", ".join(flags)
 
 
 def objections(flags: SglangFlags, role: str, when: Collection[str]) -> list[str]:
@@ -137,12 +163,3 @@ def check_sglang_version() -> None:
             f"spectre hooks into SGLang {SGLANG_VERSION}, and this environment's is {found}. "
             f"Run `pip install sglang=={SGLANG_VERSION}`."
         )
-
-
-def _matches(flag: str, values: Sequence[str], patterns: Sequence[str]) -> bool:
-    """The first pattern with the flag's name decides."""
-    for pattern in patterns:
-        name, equals, value = pattern.partition("=")
-        if fnmatchcase(flag, name.removesuffix("!")):
-            return not equals or (value in values) != name.endswith("!")
-    return False

@@ -1,5 +1,6 @@
 """For planning: prints a model's shape, taken from SGLang's `ModelConfig`."""
 
+import copy
 import math
 import re
 from typing import Any
@@ -54,6 +55,7 @@ def _architecture(model: Any) -> Architecture:
     dense = mlp.dense + parameters.attention(model, full_layers, window_layers, state)
     dense += parameters.recurrent(state, model.hidden_size) if state else 0
     has_cross_attention = getattr(text, "cross_attention_layers", None)
+    eagle = getattr(model.hf_config, "eagle_config", None) or {}
     block = model.hf_quant_config.get("weight_block_size")
     return Architecture(
         layers=model.num_hidden_layers,
@@ -88,7 +90,21 @@ def _architecture(model: Any) -> Architecture:
         has_window_pool=bool(window_layers),
         state=state,
         mtp_layers=model.num_nextn_predict_layers or number(text, "mtp_num_hidden_layers"),
+        layer_kv_values=full_values,
+        mtp_class=_mtp_class(model),
+        draft_vocabulary=number(text, "draft_vocab_size"),
+        target_hidden=number(text, "target_hidden_size"),
+        target_layers=tuple(eagle.get("eagle_aux_hidden_state_layer_ids") or ()),
     )
+
+
+def _mtp_class(model: Any) -> str | None:
+    draft = copy.copy(model)
+    draft.hf_config, draft.hf_text_config = copy.deepcopy((model.hf_config, model.hf_text_config))
+    draft.is_draft_model = True
+    draft._config_draft_model()
+    name = draft.hf_config.architectures[0]
+    return name if name != model.hf_config.architectures[0] else None
 
 
 def _recurrent_state(config: Any, family: str) -> RecurrentState:

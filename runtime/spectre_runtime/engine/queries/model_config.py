@@ -30,6 +30,11 @@ _NO_GENERATION = re.compile(
 )
 # SGLang 0.5.23 lets these speculate only with algorithms of its own.
 _OWN_SPECULATION_ONLY = {"DeepseekV4": "DeepSeek-V4", "IQuestQ1": "IQuest-Q1"}
+_OTHER_HEADS = {
+    "DFlash": "DFLASH",
+    "DSpark": "DSPARK",
+    "Gemma4(Unified)?Assistant": "FROZEN_KV_MTP",
+}
 
 
 class _Attributes(dict[str, Any]):
@@ -78,6 +83,11 @@ def _register_plain_class(name: str) -> None:
 
 def _check_class(config: dict[str, Any], has_external_models: bool) -> None:
     first = config["architectures"][0]
+    if algorithm := next((a for c, a in _OTHER_HEADS.items() if re.search(c, first)), None):
+        raise UsageError(
+            f"is a head for {algorithm}, which spectre does not support. "
+            "Use an EAGLE, EAGLE-3 or MTP head, or serve with plain SGLang."
+        )
     is_backbone = first in MODEL_MAPPING_NAMES.values() and first.endswith("Model")
     if config.get("is_encoder_decoder") or _NO_GENERATION.search(first) or is_backbone:
         raise UsageError(
