@@ -32,6 +32,7 @@ def set_(
     spectre set mode=off
     spectre set mode=hybrid gamma=3
     spectre set lookup=false
+    spectre set head=false
     """
     wanted = dict(map(_parse, changes or ()))
     Tuning().changed(wanted, GAMMA_LIMIT)  # a typing error needs no server to be told

@@ -29,6 +29,7 @@ def up(
     spectre up --target Qwen3.5-27B
     spectre up --target Qwen3-32B --draft Qwen3-0.6B
     spectre up --target Qwen3-8B --no-draft
+    spectre up --target Qwen3-8B --head ./eagle3-head
     spectre up --model-path Qwen/Qwen3-32B --tp-size 2 --kv-cache-dtype fp8_e4m3
     spectre up --profile qwen3-235b --dry-run --assume-gpus 8xH200
     spectre up --draft-endpoint tcp://10.0.0.7:30100 --link-secret-file key

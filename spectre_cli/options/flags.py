@@ -14,13 +14,13 @@ import typer
 from spectre_cli.options.completion import one_of
 from spectre_runtime import setting_types as types
 from spectre_runtime.deploy.settings import ServerSettings, UpSettings
-from spectre_runtime.setting_types import Declaration, declarations
-
-MODELS, SERVING, PLACEMENT, LIFECYCLE = (
-    types.MODELS,
-    types.SERVING,
-    types.PLACEMENT,
-    types.LIFECYCLE,
+from spectre_runtime.setting_types import (
+    LIFECYCLE,
+    MODELS,
+    PLACEMENT,
+    SERVING,
+    Declaration,
+    declarations,
 )
 
 Value = str | None
@@ -48,8 +48,8 @@ def usual_spelling(name: str) -> str:
     return (declared.name if declared else name).replace("_", "-")
 
 
-def with_settings(kind: type[ServerSettings]) -> Callable[[Command], Command]:
-    """Gives a command a flag for each setting, which arrives in its `**keywords`."""
+def with_settings(kind: type[ServerSettings], *only: str) -> Callable[[Command], Command]:
+    """Gives a command a flag for each setting, or `only` some. They arrive in its `**keywords`."""
 
     def decorate(command: Command) -> Command:
         context, *own, _ = inspect.signature(command).parameters.values()
@@ -60,6 +60,7 @@ def with_settings(kind: type[ServerSettings]) -> Callable[[Command], Command]:
         added = [
             inspect.Parameter(each.name, keyword, default=None, annotation=_annotation(each))
             for each in declared
+            if not only or each.name in only
         ]
         command.__signature__ = inspect.Signature([context, *added, *own])  # type: ignore[attr-defined]
         return command
@@ -88,10 +89,6 @@ def _option(declared: Declaration) -> Any:
     completer = one_of(declared.choices) if declared.choices else None
     return flag(setting.group, setting.metavar, f"{text}.", name, autocompletion=completer)
 
-
-Revision = Annotated[Value, _option(declarations(UpSettings)["revision"])]
-DownloadDir = Annotated[Value, _option(declarations(UpSettings)["download_dir"])]
-ContextLength = Annotated[Value, _option(declarations(UpSettings)["context_length"])]
 
 Profile = Annotated[Value, flag(MODELS, "NAME|FILE", "A built-in profile or a TOML file.")]
 Config = Annotated[Values, flag(SERVING, "FILE", "SGLang's YAML file of flags.", "--config")]

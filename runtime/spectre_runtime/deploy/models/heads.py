@@ -36,7 +36,9 @@ class Head:
 
     @property
     def layers(self) -> int:
-        return 1 if self.is_mtp else self.model.architecture.layers
+        shape = self.model.architecture  # an exported MTP layer may keep its model's config
+        is_one = self.algorithm == "EAGLE" and (self.is_mtp or shape.mtp_layers)
+        return 1 if is_one else shape.layers
 
     def spec(self, max_gamma: int) -> HeadSpec:
         return HeadSpec(

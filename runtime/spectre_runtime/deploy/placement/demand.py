@@ -36,7 +36,8 @@ class Placement:
     host_bytes: int = 0  # an estimate of its peak, for a worker on the CPU
     working_bytes: int = 0  # an estimate of all but weights and KV, on each of its GPUs
     arguments: tuple[str, ...] = ()  # SGLang's flags that keep it within that
-    caution: str | None = None  # why it may still run out of memory
+    caution: str | None = None  # why it may still run out of memory, or run fewer requests
+    may_run_out: bool = False
     ep: int = 1  # the groups of ranks among which the experts are divided
     state_requests: int | None = None  # how many its recurrent states serve at once, or draft for
     state_bytes: int = 0  # of those states and their scratch, over all ranks

@@ -156,6 +156,7 @@ def _placement(node: Node, demand: Demand, server: GpuServer, layout: Layout) ->
         working_bytes=round(max(server.working_bytes(gpu, guests) for gpu in server.gpus)),
         arguments=(*server.options.arguments, *server.model.arguments),
         caution=_caution(server, room) or states.state_caution(server.model),
+        may_run_out=bool(_caution(server, room)),
         ep=expert_parallel_size(server.model, server.tp),
         state_requests=server.model.requests,
         state_bytes=server.model.state_pool_bytes,

@@ -60,12 +60,13 @@ class ServerOptions:
 def server_options(
     model: Footprint, gpu: Gpu, tp: int, limits: BatchLimits, guest: bool = False
 ) -> ServerOptions:
-    # SGLang has NVFP4 KV for compute capabilities 10 and 12, and on 10 not for a plugin.
+    # SGLang has NVFP4 KV for compute capabilities 10 and 12, and on 10 only for EAGLE.
     is_nvfp4 = model.flags.text("--kv-cache-dtype") == "nvfp4"
-    if is_nvfp4 and model.verify_widths and gpu.capability // 10 != 12:
+    capable = (10, 12) if model.head and model.head.algorithm != "STANDALONE" else (12,)
+    if is_nvfp4 and model.verify_widths and gpu.capability // 10 not in capable:
         raise UsageError(
             "SGLang refuses an NVFP4 KV cache under speculation, except on GPUs of compute "
-            "capability 12. Use --kv-cache-dtype fp8_e4m3."
+            "capability 12, or 10 with an EAGLE head. Use --kv-cache-dtype fp8_e4m3."
         )
     _, chunk, *largest = next(row for row in _SGLANG_DEFAULTS if gpu.total < row[0] * GIB)
     chunk, chunk_arguments = _chunk(model, gpu, chunk, limits)

@@ -111,12 +111,10 @@ def _automatic_head(
 ) -> Head:
     """Raises wherever a start with it might fail, since nobody asked for it."""
     head = open_head(target, name, None, steps)
-    if doubtful := _untried(node, settings, target, head):
-        raise UsageError(f"With {doubtful}, only --speculative-algorithm NEXTN turns it on.")
-    models = read_pair(settings)[0]
-    caution = place_pair(node, settings, models, head)[0].caution
-    if caution and not place_pair(node, settings, models)[0].caution:
-        raise SpectreError("Memory is too short for it.")
+    if obstacle := _untried(node, settings, target, head):
+        raise UsageError(f"With {obstacle}, only --speculative-algorithm NEXTN turns it on.")
+    if place_pair(node, settings, read_pair(settings)[0], head)[0].may_run_out:
+        raise SpectreError("Memory is short, so only --speculative-algorithm NEXTN turns it on.")
     return head
 
 
@@ -124,9 +122,10 @@ def _untried(node: Node, settings: UpSettings, target: Model, head: Head) -> str
     shape, flags = target.architecture, SglangFlags(settings.target_args)
     if found := flags.matching(_UNTRIED_WITH_HEAD):
         return ", ".join(found)
+    if shape.has_window_pool or head.model.architecture.has_window_pool:
+        return "sliding windows"
     if not head.is_bundled:
-        has_window = shape.has_window_pool or head.model.architecture.has_window_pool
-        return "this target" if has_window or shape.has_vision or shape.state else None
+        return "images or recurrent states" if shape.has_vision or shape.state else None
     if target.stored_bytes and not tensor_names(target):
         return "weights whose tensors cannot be listed"
     if shape.quantisation not in (None, "fp8"):  # other tools leave a head unquantised and unlisted

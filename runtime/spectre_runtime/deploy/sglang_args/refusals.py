@@ -18,7 +18,7 @@ class Refusal(NamedTuple):
     feature: str
     flags: str  # patterns, as `matches` takes them
     roles: tuple[str, ...]
-    when: str = "always"  # or "cpu", "recurrent", "head", or the head's algorithm
+    when: str = "always"  # or "cpu", "recurrent", "no algorithm", "head", or its algorithm
     sentence: str = "spectre does not support {feature}"
     remedy: str = ", or serve with plain SGLang"
 
@@ -96,7 +96,8 @@ REFUSALS = (
     _in_drafter("data parallelism", "--dp-size!=1"),
     _in_drafter("tensor parallelism", "--tp-size!=1"),
     _in_drafter("LoRA adapters", "--enable-lora --lora-paths --enable-lora* --lora-* --max-lora*"),
-    _by_sglang("mixed chunks", "--enable-mixed-chunk"),
+    # A line that names one of SGLang's algorithms only loses this flag.
+    _by_sglang("mixed chunks", "--enable-mixed-chunk")._replace(when="no algorithm"),
     _by_sglang("LMCache", "--enable-lmcache"),
     _by_sglang("unified memory", "--enable-unified-memory"),
     _by_sglang("KV sharding", "--enable-kv-cache-sharding"),
@@ -137,6 +138,8 @@ def refused(
 def objections(flags: SglangFlags, role: str, when: Collection[str]) -> list[str]:
     """A sentence for each thing that is wrong with one server's flags."""
     found = [*flags.mistakes, *(bare_word_mistake(flags.words, w) for w in flags.bare_words[:1])]
+    if "always" in when and not flags.has("--speculative-algorithm"):
+        when = [*when, "no algorithm"]
     return found + [
         f"{refusal.sentence.format(feature=refusal.feature)}. "
         f"Remove {names} from the {role}'s flags{refusal.remedy}."

@@ -32,6 +32,7 @@ _NO_EFFECT = {
     "--speculative-ngram-*": "lookup has no such settings",
     "--speculative-adaptive*": "the planner always chooses the depth by load",
     "--speculative-accept-* --speculative-use-*": "verification is exact",
+    "--enable-mixed-chunk": "prefills and rounds run apart",
 }
 _ALL = "--speculative-* --no-speculative-*"
 

@@ -4,14 +4,16 @@ With `--flags` it prints the lines of deploy/sglang_args/sglang_flags.txt instea
 """
 
 import argparse
-import gc
-import os
 import sys
 from typing import NoReturn
 
 import msgspec
+from sglang.srt.arg_groups.choices import add_attention_backend_choices
+from sglang.srt.server_args import ServerArgs
 
 from spectre_runtime.engine.startup.arguments import CPU_ATTENTION
+from spectre_runtime.engine.startup.parsers import choose_parsers
+from spectre_runtime.engine.target.unsupported import refusal
 from spectre_runtime.worker_spec import Inspection, Verdict
 
 _TYPE_NAMES = {"int": "int", "float": "float", "human_readable_int": "size"}
@@ -23,14 +25,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def sglang_parser() -> argparse.ArgumentParser:
-    from spectre_runtime.engine.sglang_api.arguments import (
-        add_attention_backend_choices,
-        add_server_flags,
-    )
-
     add_attention_backend_choices([CPU_ATTENTION])
     parser = _Parser(add_help=False)
-    add_server_flags(parser)
+    ServerArgs.add_cli_args(parser)
     return parser
 
 
@@ -47,12 +44,8 @@ def flag_lines(parser: argparse.ArgumentParser) -> list[str]:
 
 
 def inspect(parser: argparse.ArgumentParser, worker: Inspection) -> Verdict:
-    from spectre_runtime.engine.sglang_api.arguments import from_parsed_flags
-    from spectre_runtime.engine.startup.parsers import choose_parsers
-    from spectre_runtime.engine.target.unsupported import refusal
-
     try:
-        server_args = from_parsed_flags(parser.parse_args(worker.arguments))
+        server_args = ServerArgs.from_cli_args(parser.parse_args(worker.arguments))
     except ValueError as error:
         return Verdict(parser_error=str(error))
     if worker.speculates and (why := refusal(server_args)):
@@ -60,18 +53,10 @@ def inspect(parser: argparse.ArgumentParser, worker: Inspection) -> Verdict:
     return Verdict(parsers=choose_parsers(server_args))
 
 
-def main() -> None:
-    gc.disable()  # importing makes millions of objects and no garbage
-    sys.modules.update(dict.fromkeys(["flashinfer", "cutlass"]))  # type: ignore[arg-type]
-    parser = sglang_parser()
-    if sys.argv[1:] == ["--flags"]:
-        print("\n".join(flag_lines(parser)))
-        return
-    workers = msgspec.json.decode(sys.stdin.buffer.read(), type=list[Inspection])
-    verdicts = [inspect(parser, worker) for worker in workers]
-    print(f"\n{msgspec.json.encode(verdicts).decode()}", flush=True)
-    os._exit(0)  # unloading torch would take seconds
-
-
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:] == ["--flags"]:
+        print("\n".join(flag_lines(sglang_parser())))
+    else:
+        parser, workers = sglang_parser(), msgspec.json.decode(input(), type=list[Inspection])
+        verdicts = [inspect(parser, worker) for worker in workers]
+        print(f"\n{msgspec.json.encode(verdicts).decode()}")
