@@ -1,6 +1,7 @@
 """A benchmark's result as tables and a plot."""
 
-from spectre_cli.reports.drawing import UNKNOWN, figure, milliseconds, print_bars, print_table
+from spectre_cli.reports.drawing import print_bars, print_table
+from spectre_cli.reports.figures import UNKNOWN, figure, milliseconds
 from spectre_cli.reports.printing import say
 from spectre_runtime.measure.bench.answers import Answers, Difference
 from spectre_runtime.measure.bench.cells import Cell, Revenue

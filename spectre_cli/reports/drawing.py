@@ -2,22 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from rich.bar import Bar
 from rich.table import Table
 from rich.text import Text
 
+from spectre_cli.reports.figures import UNKNOWN, figure
 from spectre_cli.reports.printing import plain_text, say, stdout
 
-UNKNOWN = "-"
 BAR_WIDTH = 36
-
-
-def figure(value: float | None, form: str = ".2f", unit: str = "") -> str:
-    return UNKNOWN if value is None else f"{value:{form}}{unit}"
-
-
-def milliseconds(value: float | None) -> str:
-    return figure(value, ".0f" if value and value >= 100 else ".1f")
 
 
 def print_table(title: str, rows: Sequence[Mapping[str, str]], labels: int) -> None:
@@ -42,20 +33,13 @@ def print_bars(
     if len(known) < 2:
         return
     longest = max(value for _, _, value in known) or 1
-    plot = Table.grid(padding=(0, 2))
+    plot, previous = Table.grid(padding=(0, 2)), None
     for justify in ("left", "left", "right", "left"):
         plot.add_column(justify=justify, no_wrap=True)
-    previous = None
     for group, label, value in known:
-        ascii_bar = Text("#" * round(BAR_WIDTH * value / longest))
-        plot.add_row(
-            Text(plain_text(group) if group != previous else ""),
-            Text(plain_text(label)),
-            Text(figure(value, form)),
-            ascii_bar
-            if stdout.options.ascii_only
-            else Bar(longest, 0, value, width=BAR_WIDTH, color="cyan"),
-        )
+        words = (group if group != previous else "", label, figure(value, form))
+        bar = ("#" if stdout.options.ascii_only else "█") * round(BAR_WIDTH * value / longest)
+        plot.add_row(*(Text(plain_text(each)) for each in words), Text(bar, "cyan"))
         previous = group
     _print(title, plot)
 

@@ -6,6 +6,14 @@ import time
 UNKNOWN = "–"
 
 
+def figure(value: float | None, form: str = ".2f", unit: str = "") -> str:
+    return UNKNOWN if value is None else f"{value:{form}}{unit}"
+
+
+def milliseconds(value: float | None) -> str:
+    return figure(value, ".0f" if value and value >= 100 else ".1f")
+
+
 def count(value: float | None) -> str:
     if value is None:
         return UNKNOWN
@@ -19,22 +27,14 @@ def rate(value: float | None) -> str:
     return f"{value:.1f}" if value is not None and value < 100 else count(value)
 
 
-def ratio(value: float | None, unit: str = "") -> str:
-    return UNKNOWN if value is None else f"{value:.2f}{unit}"
-
-
 def percent(share: float | None) -> str:
-    return UNKNOWN if share is None else f"{share:.0%}"
+    return figure(share, ".0%")
 
 
 def latency(ms: float | None) -> str:
     if ms is None:
         return UNKNOWN
     return f"{ms / 1000:.1f} s" if ms >= 1000 else f"{ms:.{1 if ms < 10 else 0}f} ms"
-
-
-def gibibytes(size: int | None, digits: int) -> str:
-    return UNKNOWN if size is None else f"{size / (1 << 30):.{digits}f}"
 
 
 def duration(seconds: float) -> str:

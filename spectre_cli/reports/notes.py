@@ -34,8 +34,7 @@ def local_sources(now: Speculation) -> dict[str, str]:
 
 
 def earnings(name: str, totals: Totals) -> list[str]:
-    source = totals.by_source.get(name)
-    if not (source and source.drafted):
+    if not (source := drafting_sources(totals).get(name)):
         return []
     parts = [f"{source.accepted:,} of {source.drafted:,} accepted"]
     if totals.tokens:

@@ -1,10 +1,11 @@
 """A profile as tables and plots."""
 
-from spectre_cli.reports.drawing import figure, milliseconds, print_bars, print_table
+from spectre_cli.reports.drawing import print_bars, print_table
+from spectre_cli.reports.figures import figure, milliseconds
 from spectre_cli.reports.printing import say
 from spectre_runtime.measure.profile.prediction import BreakEven, PredictedPlan, Prediction
 from spectre_runtime.measure.profile.run import ProfileResult
-from spectre_runtime.telemetry.sweep import SweepPoint
+from spectre_runtime.telemetry.saved_costs.measurements import SweepPoint
 
 _PLOTS = {
     "T_T, ms": ("t_target_ms", ".1f"),
@@ -76,15 +77,12 @@ def _predicted(prediction: Prediction) -> dict[str, str]:
     }
 
 
-def _verdict(break_even: BreakEven) -> str:
-    where = (
-        f"At context {break_even.context}" if break_even.context else "With the prompts as given"
-    )
-    if break_even.batch is None:
-        largest = break_even.largest_batch
-        return (
-            f"{where}, speculation still pays with {largest} at once, the most that was measured."
-        )
-    if break_even.batch == break_even.smallest_batch:
-        return f"{where}, speculation does not pay even with {break_even.batch} at once."
-    return f"{where}, speculation stops paying from about {break_even.batch} at once."
+def _verdict(point: BreakEven) -> str:
+    if point.batch is None:
+        verdict = f"still pays with {point.largest_batch} at once, the most that was measured"
+    elif point.batch == point.smallest_batch:
+        verdict = f"does not pay even with {point.batch} at once"
+    else:
+        verdict = f"stops paying from about {point.batch} at once"
+    where = f"At context {point.context}" if point.context else "With the prompts as given"
+    return f"{where}, speculation {verdict}."

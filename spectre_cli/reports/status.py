@@ -1,6 +1,7 @@
 """A target's or a drafter's snapshot in a few lines of text."""
 
 from spectre_cli.reports import notes
+from spectre_cli.reports.figures import UNKNOWN, figure, percent
 from spectre_cli.reports.printing import plain_text, say
 from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, DrafterSnapshot
 from spectre_runtime.telemetry.snapshot import NativeLoad, Replica, Snapshot, Speculation, Target
@@ -24,20 +25,24 @@ def show_status(now: AnySnapshot) -> None:
 
 def measurements(now: Speculation) -> str:
     if now.head is not None and now.t_draft_ms is None:  # T_D and r* describe a remote drafter
-        return f"T_T {_known(now.t_target_ms, '.1f')} ms  L {_known(now.accept_length, '.2f')}"
+        return f"T_T {figure(now.t_target_ms, '.1f')} ms  L {figure(now.accept_length)}"
     return (
-        f"T_D {_known(now.t_draft_ms, '.1f')} ms  T_T {_known(now.t_target_ms, '.1f')} ms  "
-        f"L {_known(now.accept_length, '.2f')}  r* {_known(now.r_star, '.2f')}  "
-        f"r {_known(now.rollback_ratio, '.2f')}"
+        f"T_D {figure(now.t_draft_ms, '.1f')} ms  T_T {figure(now.t_target_ms, '.1f')} ms  "
+        f"L {figure(now.accept_length)}  r* {figure(now.r_star)}  "
+        f"r {figure(now.rollback_ratio)}"
     )
 
 
 def _show_servers(now: Snapshot) -> None:
     target = now.target
     _row("target", target.model, target.url, target.pid and f"pid {target.pid}")
-    _row("", _load(target, "  "), f"KV {_known(target.kv_tokens)} of {_known(target.kv_capacity)}")
+    _row(
+        "",
+        _load(target, "  "),
+        f"KV {figure(target.kv_tokens, ',')} of {figure(target.kv_capacity, ',')}",
+    )
     for number, replica in enumerate(now.replicas):
-        accepted = f"{_known(replica.accepted)} drafts accepted"
+        accepted = f"{figure(replica.accepted, ',')} drafts accepted"
         _row(f"replica {number}", replica.state, _load(replica, "  "), accepted)
     for drafter in now.drafters:
         where = f"pid {drafter.pid}" if drafter.pid else drafter.endpoint
@@ -47,7 +52,7 @@ def _show_servers(now: Snapshot) -> None:
         elif not drafter.connected:
             _row("", "not connected", drafter.refusal)
         else:
-            kv = f"draft KV {_known(drafter.draft_kv_tokens)}"
+            kv = f"draft KV {figure(drafter.draft_kv_tokens, ',')}"
             _row("", f"breaker {drafter.breaker}", kv, f"native: {_load(drafter.native)}")
     if not now.drafters and now.speculation.head is None:
         _row("drafter", "none")
@@ -87,7 +92,7 @@ def _show_totals(now: Snapshot) -> None:
 def _show_drafter(now: DrafterSnapshot) -> None:
     draft, native, cost = now.draft, now.native, now.native_cost
     _row("drafter", now.model, now.url, now.pid and f"pid {now.pid}", now.borrowed and "borrowed")
-    _row("link", now.link or "?")
+    _row("link", now.link or UNKNOWN)
     for target in now.targets:
         silence = not target.connected and f"silent for {target.silent_s:.0f} s"
         _row(f"target {target.number}", target.model, notes.target_place(target, now), silence)
@@ -101,14 +106,14 @@ def _show_drafter(now: DrafterSnapshot) -> None:
         )
     if not now.targets:
         _row("target", "none")
-    kv = f"KV {_known(draft.kv_tokens)} of at most {_known(draft.kv_limit)}"
-    _row("drafting", f"{_known(draft.time_share, '.0%')} of the time", kv)
-    kv = f"KV {_known(native.kv_tokens)} of {_known(now.kv_capacity)}"
-    _row("native", _load(native), f"{_known(native.time_share, '.0%')} of the time", kv)
+    kv = f"KV {figure(draft.kv_tokens, ',')} of at most {figure(draft.kv_limit, ',')}"
+    _row("drafting", f"{percent(draft.time_share)} of the time", kv)
+    kv = f"KV {figure(native.kv_tokens, ',')} of {figure(now.kv_capacity, ',')}"
+    _row("native", _load(native), f"{percent(native.time_share)} of the time", kv)
     if cost.slowdown is None:
         _row("cost", "no native steps lately")
     else:
-        waits = f"a native step waits {_known(cost.delay_ms, '.1f')} ms for drafts"
+        waits = f"a native step waits {figure(cost.delay_ms, '.1f')} ms for drafts"
         _row("cost", f"{waits}, and so takes {cost.slowdown:.2f}× as long")
     for fallback in now.fallbacks:
         _row("fallback", fallback)
@@ -120,10 +125,6 @@ def _row(label: str, *cells: object, note: str | None = None, style: str | None 
     say(f"{label:<10} " + "  ".join(shown), style)
 
 
-def _known(value: float | None, spec: str = ",") -> str:
-    return "?" if value is None else format(value, spec)
-
-
 def _load(load: Target | Replica | NativeLoad, between: str = ", ") -> str:
-    requests = f"{_known(load.running)} running, {_known(load.queued)} queued"
-    return f"{requests}{between}{_known(load.tokens_per_s, '.1f')} tokens/s"
+    requests = f"{figure(load.running, ',')} running, {figure(load.queued, ',')} queued"
+    return f"{requests}{between}{figure(load.tokens_per_s, '.1f')} tokens/s"

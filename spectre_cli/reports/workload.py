@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import msgspec
 
 from spectre_cli.reports.drawing import print_table
+from spectre_cli.reports.figures import duration
 from spectre_cli.reports.printing import plain_text, say, stderr
 from spectre_runtime.measure.bench.plan import BenchPlan
 from spectre_runtime.measure.dataset import Dataset
@@ -41,7 +42,7 @@ def remark_on_trace(trace: Trace, loads: Sequence[Load]) -> None:
     seconds = trace.requests[-1].arrival_s / min(load.trace_speed or 1 for load in loads)
     if seconds > 600:
         remedy = "Shorten it with --trace-seconds or --trace-speed"
-        say(f"{name}: a run takes {_duration(seconds)}. {remedy}.", to=stderr)
+        say(f"{name}: a run takes {duration(seconds)}. {remedy}.", to=stderr)
 
 
 def print_dry_run(plan: BenchPlan, count_is_given: bool, as_json: bool) -> None:
@@ -112,7 +113,7 @@ def _trace_report(trace: Trace, max_tokens: int) -> Fields:
 
 
 def _print_trace(trace: Fields, requests: int, dataset: str) -> None:
-    extent = f"{requests:,} requests over {_duration(trace['seconds'])}"
+    extent = f"{requests:,} requests over {duration(trace['seconds'])}"
     say(f"{trace['name']}: a trace in {trace['format']}, {extent}", "bold")
     for side, tokens in (("Input", trace["input_tokens"]), ("Output", trace["output_tokens"])):
         say(f"{side} tokens: mean {tokens.mean:.0f}, p50 {tokens.p50:.0f}, p99 {tokens.p99:.0f}")
@@ -124,10 +125,3 @@ def _print_trace(trace: Fields, requests: int, dataset: str) -> None:
         for arrival, input_tokens, output_tokens in trace["first"][:SHOWN_EXAMPLES]
     ]
     print_table("The first requests", rows, 0)
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.1f} {unit}"
-    return f"{seconds:.1f} s"

@@ -1,4 +1,4 @@
-"""Bars, line_chart and meters, drawn in characters."""
+"""Bars, lines and meters, drawn in characters."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence

@@ -51,19 +51,12 @@ class History(Struct, frozen=True):
 def _gains(before: AnySnapshot | None, now: AnySnapshot) -> dict[str, float]:
     if before is None or not 0 <= now.time - before.time <= LONGEST_STEP_S:
         return {}
-    earlier = _counters(before)
-    gains = {name: value - earlier.get(name, 0) for name, value in _counters(now).items()}
+    gains = {"seconds": now.time - before.time}
+    if isinstance(now, Snapshot) and isinstance(before, Snapshot):
+        gained = now.totals - before.totals
+        gains.update(gained.rounds.items(), tokens=gained.tokens, switches=gained.mode_switches)
+        gains |= {name: getattr(gained.seconds, name) for name in ("verify", "wait", "prefill")}
     return {name: gain for name, gain in gains.items() if gain > 0}
-
-
-def _counters(now: AnySnapshot) -> dict[str, float]:
-    counters = {"seconds": now.time}
-    if isinstance(now, Snapshot):
-        totals = now.totals
-        counters |= {kind: totals.rounds.get(kind, 0) for kind in ROUND_KINDS}
-        counters |= {name: getattr(totals.seconds, name) for name in ("verify", "wait", "prefill")}
-        counters |= {"tokens": totals.tokens, "switches": totals.mode_switches}
-    return counters
 
 
 def _point(now: AnySnapshot, gains: dict[str, float]) -> ChartPoint:

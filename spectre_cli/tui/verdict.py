@@ -1,6 +1,6 @@
 """The first line: whether things are well, how fast, and what holds them back."""
 
-from spectre_cli.reports.figures import duration, percent, plural, rate, ratio
+from spectre_cli.reports.figures import duration, figure, percent, plural, rate
 from spectre_cli.reports.notes import FASTER_ABOVE, SLOWER_BELOW, is_out, why_degraded
 from spectre_cli.tui.lines import Line, labelled, muted, text
 from spectre_cli.tui.palette import ACCENT, BAD, BOLD, GOOD, MUTED, REVERSE, WARN
@@ -34,7 +34,7 @@ def _target(now: Snapshot) -> tuple[str, Line]:
     if target.running or target.queued or target.tokens_per_s:
         is_slower = speedup is not None and speedup < SLOWER_BELOW
         style = WARN if is_slower else GOOD if (speedup or 0) > FASTER_ABOVE else None
-        line += labelled("est. speed-up", ratio(speedup, "×"), BOLD + style)
+        line += labelled("est. speed-up", figure(speedup, unit="×"), BOLD + style)
         verdict = "SLOWER" if is_slower and now.speculation.mode != "off" else "HEALTHY"
         cause = cause or now.speculation.limit
     else:
@@ -48,6 +48,6 @@ def _drafter(now: DrafterSnapshot) -> tuple[str, Line]:
     if now.native_cost.slowdown is None:
         line += muted("no native requests")
     else:
-        line += labelled("native slowdown", ratio(now.native_cost.slowdown, "×"))
+        line += labelled("native slowdown", figure(now.native_cost.slowdown, unit="×"))
     is_busy = now.draft.time_share or now.native.running or now.native.tokens_per_s
     return "HEALTHY" if is_busy else "IDLE", line

@@ -1,14 +1,9 @@
 """What the target did between two snapshots."""
 
-from collections.abc import Sequence
-from operator import attrgetter
-
 import msgspec
 
 from spectre_runtime.telemetry.snapshot import SourceTotals, Totals
-from spectre_runtime.tuning import ROUND_KINDS, RoundKind
-
-Stretch = tuple[Totals, Totals]  # before and after
+from spectre_runtime.tuning import RoundKind
 
 
 class RoundFigures(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,51 +28,32 @@ class RoundFigures(msgspec.Struct, frozen=True, kw_only=True):
     lookup_rounds: int = 0  # serial rounds that asked no drafter
 
 
-def round_figures(stretches: Sequence[Stretch]) -> RoundFigures:
-    """Means over all the stretches together."""
-
-    def gain(counter: str) -> float:
-        read = attrgetter(counter)
-        return sum(read(after) - read(before) for before, after in stretches)
-
-    rounds = {
-        kind: sum(after.rounds[kind] - before.rounds[kind] for before, after in stretches)
-        for kind in ROUND_KINDS
-    }
-    all_rounds = sum(rounds.values())
-    accepted, drafted = gain("accepted"), gain("drafted")
-    request_rounds, with_drafts = gain("request_rounds"), gain("drafted_request_rounds")
+def round_figures(gained: Totals) -> RoundFigures:
+    """From the difference of two snapshots' totals, or the sum of several such."""
+    rounds, seconds, accepted = sum(gained.rounds.values()), gained.seconds, gained.accepted
+    request_rounds, with_drafts = gained.request_rounds, gained.drafted_request_rounds
     return RoundFigures(
-        rounds=rounds,
-        tokens=int(gain("tokens")),
-        drafted=int(drafted),
-        accepted=int(accepted),
-        missed_replies=int(gain("missed_replies")),
-        mean_batch=ratio(request_rounds, all_rounds),
+        rounds=gained.rounds,
+        tokens=gained.tokens,
+        drafted=gained.drafted,
+        accepted=accepted,
+        missed_replies=gained.missed_replies,
+        mean_batch=ratio(request_rounds, rounds),
         tokens_per_round=ratio(request_rounds + accepted, request_rounds),
-        t_draft_ms=ratio(1000 * gain("seconds.draft"), gain("draft_steps")),
-        t_target_ms=ratio(1000 * gain("seconds.verify"), all_rounds),
-        wait_ms=ratio(1000 * gain("seconds.wait"), all_rounds),
+        t_draft_ms=ratio(1000 * seconds.draft, gained.draft_steps),
+        t_target_ms=ratio(1000 * seconds.verify, rounds),
+        wait_ms=ratio(1000 * seconds.wait, rounds),
         accept_length=ratio(with_drafts + accepted, with_drafts),
         # Only a remote drafter counts rollbacks.
-        rollback_ratio=ratio(gain("rollbacks"), request_rounds) if gain("draft_steps") else None,
-        branch_hit_rate=ratio(gain("branch_hits"), gain("rollbacks")),
-        prefill_ms_per_token=ratio(1000 * gain("seconds.prefill"), gain("prefill_tokens")),
-        draft_prefill_ms=ratio(1000 * gain("seconds.draft_prefill"), gain("requests")) or None,
-        sources=_source_gains(stretches),
-        lookup_rounds=int(gain("lookup_rounds")),
+        rollback_ratio=ratio(gained.rollbacks, request_rounds)
+        if gained.draft_steps and gained.drafted
+        else None,
+        branch_hit_rate=ratio(gained.branch_hits, gained.rollbacks),
+        prefill_ms_per_token=ratio(1000 * seconds.prefill, gained.prefill_tokens),
+        draft_prefill_ms=ratio(1000 * seconds.draft_prefill, gained.requests) or None,
+        sources=gained.sources,
+        lookup_rounds=gained.lookup_rounds,
     )
-
-
-def _source_gains(stretches: Sequence[Stretch]) -> dict[str, SourceTotals]:
-    gains: dict[str, SourceTotals] = {}
-    for before, after in stretches:
-        for name, later in after.sources.items():
-            earlier = before.sources.get(name, SourceTotals())  # it may have joined since
-            total = gains.setdefault(name, SourceTotals())
-            total.drafted += later.drafted - earlier.drafted
-            total.accepted += later.accepted - earlier.accepted
-    return gains
 
 
 def ratio(total: float, count: float) -> float | None:

@@ -155,11 +155,5 @@ def _drafter(end: TargetEnd, is_alone: bool, shares_device: bool) -> Drafter:
     if load and end.load_is_current:
         drafter.draft_kv_tokens, drafter.kv_capacity = load.draft_kv_tokens, load.kv_capacity
         drafter.draft_time_share, drafter.bad_frames = load.draft_time_share, load.bad_frames
-        drafter.native = NativeLoad(
-            running=load.native_running,
-            queued=load.native_queued,
-            tokens_per_s=load.native_tokens_per_s,
-            kv_tokens=load.native_kv_tokens,
-            time_share=load.native_time_share,
-        )
+        drafter.native = NativeLoad.of(load)
     return drafter

@@ -4,7 +4,6 @@ Counts are summed, ratios and timings are averaged, and a drafter is as well as 
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
 from itertools import chain, zip_longest
 from operator import attrgetter, itemgetter
 from statistics import fmean
@@ -60,7 +59,7 @@ def merge(snapshots: Sequence[Snapshot | None], silent: Sequence[bool]) -> Snaps
     live = [each for each, quiet in zip(snapshots, silent, strict=True) if each and not quiet]
     if not live:
         return None
-    totals = reduce(_add, (each.totals for each in known))
+    totals = sum((each.totals for each in known), structs.Totals())
     is_well = len(live) == len(snapshots) and all(each.state == "ready" for each in live)
     # The last round, its width and its reason are those of the replica that ran it.
     latest = max(live, key=lambda each: each.recent_rounds[-1].time if each.recent_rounds else 0)
@@ -129,13 +128,3 @@ def _combined(base: Part, parts: Sequence[Part]) -> Part:
 def _of_known(rule: Rule, values: Iterable[Any]) -> Any:
     known = [value for value in values if value is not None]
     return rule(known) if known else None
-
-
-def _add(one: Any, other: Any) -> Any:
-    """Two numbers, or two structs or dicts of such, so that a new counter needs nothing here."""
-    if isinstance(one, Struct):
-        fields = one.__struct_fields__
-        return replace(one, **{f: _add(getattr(one, f), getattr(other, f)) for f in fields})
-    if isinstance(one, dict):
-        return one | other | {key: _add(one[key], other[key]) for key in one.keys() & other.keys()}
-    return one + other

@@ -4,11 +4,12 @@ Scripts and recordings depend on these names: add fields with defaults, and rena
 that is not known yet is None, never zero. No field may hold prompt text.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
 from spectre_runtime.link.protocol.breaker import BreakerState
+from spectre_runtime.link.protocol.messages import Load
 from spectre_runtime.tuning import ROUND_KINDS, Compression, Mode, RoundKind, Tuning
 
 SCHEMA = 1
@@ -67,6 +68,10 @@ class NativeLoad(Struct, kw_only=True):
     tokens_per_s: float | None = None
     kv_tokens: int | None = None
     time_share: float | None = None  # of the last RATE_WINDOW_S, 0 to 1
+
+    @classmethod
+    def of(cls, load: Load) -> "NativeLoad":
+        return cls(**{name: getattr(load, f"native_{name}") for name in cls.__struct_fields__})
 
 
 class Drafter(Struct, kw_only=True):
@@ -177,6 +182,22 @@ class Totals(Struct, kw_only=True):
     def by_source(self) -> dict[str, SourceTotals]:
         """Recordings from before there were several sources name none."""
         return self.sources or {"model": SourceTotals(self.drafted, self.accepted)}
+
+    def __add__(self, other: "Totals") -> "Totals":
+        return _add(self, other, 1)
+
+    def __sub__(self, earlier: "Totals") -> "Totals":
+        return _add(self, earlier, -1)
+
+
+def _add(one: Any, other: Any, sign: int) -> Any:
+    """Two numbers, or two structs or dicts of such, so that a new counter needs nothing here."""
+    if isinstance(one, Struct):
+        fields = one.__struct_fields__
+        return type(one)(**{f: _add(getattr(one, f), getattr(other, f), sign) for f in fields})
+    if isinstance(one, dict):
+        return one | {key: _add(one.get(key, type(v)()), v, sign) for key, v in other.items()}
+    return one + sign * other
 
 
 class Device(Struct, kw_only=True):

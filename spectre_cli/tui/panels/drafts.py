@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from spectre_cli.reports.figures import count, latency, percent, ratio
+from spectre_cli.reports.figures import count, figure, latency, percent
 from spectre_cli.reports.notes import drafting_sources, old_measurements
 from spectre_cli.tui import lines as ln
 from spectre_cli.tui.charts import ChartLine, bars, line_chart, meter
@@ -25,11 +25,11 @@ def rollback(view: View[Snapshot], width: int, height: int) -> Body:
         ChartLine(view.series("r_star", 2 * timeline.width), WARN, dashed=True),
     ]
     chart = timeline.scaled(line_chart(drawn, 1, timeline.rows, view.controls.ascii_only), 1)
-    r, r_star = (ratio(now.rollback_ratio), ACCENT + BOLD), (ratio(now.r_star), WARN + BOLD)
+    r, r_star = (figure(now.rollback_ratio), ACCENT + BOLD), (figure(now.r_star), WARN + BOLD)
     terms: list[Figure] = [
         ("T_D draft", latency(now.t_draft_ms)),
         ("T_T verify", latency(now.t_target_ms)),
-        ("L   tokens", ratio(now.accept_length)),
+        ("L   tokens", figure(now.accept_length)),
     ]
     if timeline.is_tall:
         ratios: list[Figure] = [("r   rolled back", *r), ("r*  break-even", *r_star)]

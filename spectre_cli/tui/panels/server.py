@@ -1,6 +1,6 @@
 """What targets and drafters both have: devices, and a log of events."""
 
-from spectre_cli.reports.figures import clock, gibibytes, percent
+from spectre_cli.reports.figures import clock, figure, percent
 from spectre_cli.tui import lines as ln
 from spectre_cli.tui.charts import bars, meter
 from spectre_cli.tui.lines import GAP, Body, Line, muted, text
@@ -33,8 +33,8 @@ def _card(view: View, device: Device, width: int, height: int) -> list[Line]:
     style = ACCENT if "target" in device.roles else DRAFT
     name = text("+".join(device.roles), style + BOLD) + muted(f" {device.name}")
     load = text(f" {percent(device.load):>4}", BOLD)
-    used, total = device.memory_used, device.memory_total
-    memory = text(f" {gibibytes(used, 1)}", BOLD) + muted(f"/{gibibytes(total, 0)}G")
+    used, total = (size and size / 2**30 for size in (device.memory_used, device.memory_total))
+    memory = text(f" {figure(used, '.1f')}", BOLD) + muted(f"/{figure(total, '.0f')}G")
     memory += text("" if device.power_w is None else f" {device.power_w:.0f}W", BOLD)
     if height == 1:
         return [ln.justified(name, load + memory, width)]

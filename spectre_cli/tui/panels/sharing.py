@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from spectre_cli.reports import figures as show
-from spectre_cli.reports.figures import count, percent, rate, ratio
+from spectre_cli.reports.figures import count, figure, percent, rate
 from spectre_cli.reports.notes import target_place
 from spectre_cli.tui.charts import bars
 from spectre_cli.tui.lines import Body, at_most, centred, fit, muted, text
@@ -81,9 +81,12 @@ def native_cost(view: View[DrafterSnapshot], width: int, height: int) -> Body:
     timeline, cost, totals = Timeline(view, width, height), view.now.native_cost, view.now.totals
     busy_s = totals.native_seconds
     figures = [
-        ("slowdown", ratio(cost.slowdown, "×")),
+        ("slowdown", figure(cost.slowdown, unit="×")),
         ("wait/step", show.latency(cost.delay_ms)),
-        ("since start", ratio(1 + totals.native_delay_seconds / busy_s if busy_s else None, "×")),
+        (
+            "since start",
+            figure(1 + totals.native_delay_seconds / busy_s if busy_s else None, unit="×"),
+        ),
     ]
     lines = timeline.join(timeline.bars("native_delay_ms", WARN), timeline.table(figures))
     return Body(lines, [muted("ms that a native step waits for drafts")])

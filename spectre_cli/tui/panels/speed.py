@@ -12,20 +12,12 @@ from spectre_runtime.telemetry.snapshot import Snapshot
 
 def throughput(view: View[Snapshot], width: int, height: int) -> Body:
     """Tokens a second, in the colour of the rounds that made them."""
-    timeline, totals, seconds = (
-        Timeline(view, width, height),
-        view.now.totals,
-        view.gains["seconds"],
-    )
+    timeline, totals = Timeline(view, width, height), view.now.totals
+    seconds = view.gains["seconds"]
     kinds = [column[-1].kind if column else None for column in view.columns(timeline.width)]
     chart = timeline.bars("tokens_per_s", [KIND_STYLES[kind or "plain"] for kind in kinds])
-    now = _load(view.now)
-    load = [
-        ("1st token", now["ttft_ms"]),
-        ("per token", now["tpot_ms"]),
-        ("running", now["running"]),
-        ("queued", now["queued"]),
-    ]
+    labels = {"ttft_ms": "1st token", "tpot_ms": "per token"}
+    load = [(labels.get(name, name), shown) for name, shown in _load(view.now).items()]
     rates = [
         ("tok/s now", rate(view.now.target.tokens_per_s)),
         ("mean", rate(view.gains["tokens"] / seconds if seconds else None)),
@@ -100,8 +92,8 @@ def time_spent(view: View[Snapshot], width: int, height: int) -> Body:
 def _load(now: Snapshot) -> dict[str, str]:
     target, is_old = now.target, old_rounds(now)
     return {
-        "running": count(target.running),
-        "queued": count(target.queued),
         "ttft_ms": latency(None if is_old else target.ttft_ms),
         "tpot_ms": latency(None if is_old else target.tpot_ms),
+        "running": count(target.running),
+        "queued": count(target.queued),
     }

@@ -25,9 +25,7 @@ def traffic(tokens):
 def run(variant, tokens, native_tokens=0, repeat=0):
     native = [traffic(native_tokens)] if native_tokens else []
     key = CellKey(variant, LOAD, 1.0 if native else 0.0)
-    return BenchRun(
-        key, Part(repeat, range(1), seed=0), traffic(tokens), native, stretch=(Totals(), Totals())
-    )
+    return BenchRun(key, Part(repeat, range(1), seed=0), traffic(tokens), native, gained=Totals())
 
 
 def test_percentiles_interpolate():
@@ -111,7 +109,7 @@ def test_round_figures_are_means_over_the_stretch_alone():
         draft_steps=40,
         seconds=Seconds(verify=72, draft=1),
     )
-    figures = round_figures([(before, after)])
+    figures = round_figures(after - before)
     assert (figures.t_target_ms, figures.t_draft_ms, figures.mean_batch) == (200, 25, 2)
     assert (figures.accept_length, figures.tokens_per_round) == (3, 2.5)
     assert (figures.rollback_ratio, figures.branch_hit_rate) == (0.4, 0.25)
@@ -122,9 +120,9 @@ def test_a_source_that_first_drafts_during_a_run_is_in_the_json_and_the_table(ca
         return Totals(tokens=100, drafted=50, sources=sources)
 
     runs = [run("serial", 100), run("auto", 100)]
-    runs[0].stretch = Totals(), totals(model=SourceTotals(50, 20))
+    runs[0].gained = totals(model=SourceTotals(50, 20))
     before = Totals(sources={"model": SourceTotals(5, 5)})
-    runs[1].stretch = before, totals(model=SourceTotals(15, 9), head=SourceTotals(40, 31))
+    runs[1].gained = totals(model=SourceTotals(15, 9), head=SourceTotals(40, 31)) - before
     about = {
         "time": 0,
         "target": "m",
@@ -142,9 +140,9 @@ def test_a_source_that_first_drafts_during_a_run_is_in_the_json_and_the_table(ca
     print_bench(result)
     header, serial, auto = capsys.readouterr().out.split("Drafts by source\n")[1].splitlines()[:3]
     assert header.split()[-5:] == ["head:", "accepted", "head:", "of", "output"]
-    assert (serial.split()[-2:], auto.split()[-4:]) == (["-", "-"], ["31", "of", "40", "31%"])
+    assert (serial.split()[-2:], auto.split()[-4:]) == (["–", "–"], ["31", "of", "40", "31%"])
 
 
 def test_a_mean_over_nothing_is_unknown():
-    figures = round_figures([(Totals(), Totals())])
+    figures = round_figures(Totals())
     assert figures.t_draft_ms is figures.accept_length is figures.rollback_ratio is None

@@ -7,8 +7,7 @@ from spectre_runtime.measure.profile.prediction import (
     predict,
 )
 from spectre_runtime.spec.planner.formulas import expected_accept_length
-from spectre_runtime.telemetry.saved_costs.measurements import Costs
-from spectre_runtime.telemetry.sweep import SweepPoint
+from spectre_runtime.telemetry.saved_costs.measurements import Costs, SweepPoint
 
 # The start-up curve is off by half, so that a prediction which ignored the sweep would show.
 ENGINE = Engine(Costs(verify_ms={1: 50, 8: 50, 256: 1600}, draft_ms={1: 1}), [1, 2, 4], False)

@@ -10,9 +10,8 @@ import pytest
 from spectre_runtime.measure.dataset import builtin_dataset
 from spectre_runtime.measure.profile import run as profile
 from spectre_runtime.telemetry.saved_costs import store
-from spectre_runtime.telemetry.saved_costs.measurements import Costs
+from spectre_runtime.telemetry.saved_costs.measurements import Costs, SweepPoint
 from spectre_runtime.telemetry.snapshot import Drafter, Snapshot, Speculation, Target
-from spectre_runtime.telemetry.sweep import SweepPoint
 
 COSTS = Costs(verify_ms={1: 25.0, 4: 30.0, 8: 36.0}, draft_ms={1: 5.0}, agreement=0.8)
 

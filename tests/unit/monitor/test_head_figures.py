@@ -33,7 +33,7 @@ def test_a_target_with_only_a_head_lacks_nothing(capsys):
     show_status(now)
     status = capsys.readouterr().out
     assert "head       on" in status and earned in status
-    assert "drafter" not in status and "?" not in status.split("measured")[1]
+    assert "drafter" not in status and "–" not in status.split("measured")[1]
     assert now.speculation.limit == "verification is the bottleneck"
     for size in (SMALL, LARGE):
         shown = screen([now], size)
@@ -77,7 +77,7 @@ def test_a_drafter_is_not_blamed_for_the_heads_rounds():
 
 
 def test_a_benchmark_gives_a_head_no_rollback_ratio():
-    figures = round_figures([(look(with_head(mode="off")).totals, look(with_head()).totals)])
+    figures = round_figures(look(with_head()).totals)
     assert figures.sources["head"].accepted > 0
     assert figures.rollback_ratio is None
 
@@ -105,7 +105,7 @@ def test_a_profile_measures_one_source(drafter, monkeypatch, capsys):
     profiler = profile.Profiler(client, builtin_dataset(), sweep, Mock())
     profiler.run()
     print_profile(result := profiler.result)
-    printed, gains = capsys.readouterr().out, round_figures([(before, status().totals)]).sources
+    printed, gains = capsys.readouterr().out, (status().totals - before).sources
     assert ("drafted by its head" in printed) == (gains["model"].drafted == 0) == (not drafter)
     if drafter:
         assert "This is the drafter alone" in printed

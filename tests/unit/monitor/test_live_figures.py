@@ -56,7 +56,7 @@ def test_every_mode_that_speculates_has_all_five_figures(mode, status):
     ratio = now.speculation.rollback_ratio
     assert 0 < ratio < 1
     measured = status(now)["measured"]
-    assert measured.endswith(f"r {ratio:.2f}") and "?" not in measured
+    assert measured.endswith(f"r {ratio:.2f}") and "–" not in measured
     assert f"r {ratio:.2f}" in screen([now])
     assert {
         ("spectre_rollback_ratio",),

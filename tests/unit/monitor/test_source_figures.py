@@ -75,5 +75,5 @@ def test_a_new_source_shows_by_its_name_alone(has_drafter, capsys):
 
 def test_a_benchmark_adds_up_each_sources_gains():
     later = changed(BOTH.totals, sources=SOURCES | {"lookup": SourceTotals(410, 307)})
-    figures = round_figures([(BOTH.totals, later)] * 2)
+    figures = round_figures((later - BOTH.totals) + (later - BOTH.totals))
     assert figures.sources == {"model": SourceTotals(0, 0), "lookup": SourceTotals(20, 14)}

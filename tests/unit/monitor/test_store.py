@@ -6,8 +6,7 @@ import pytest
 
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.telemetry.saved_costs import store
-from spectre_runtime.telemetry.saved_costs.measurements import Costs
-from spectre_runtime.telemetry.sweep import SweepPoint
+from spectre_runtime.telemetry.saved_costs.measurements import Costs, SweepPoint
 
 COSTS = Costs(verify_ms={1: 200.0, 4: 240.0}, draft_ms={1: 20.0}, agreement=0.8)
 TIMES = {"round_ms": 201.0, "t_target_ms": 200.0, "wait_ms": 0.0, "prefill_ms_per_token": 9.0}

@@ -9,9 +9,10 @@ import msgspec
 
 from spectre_runtime.measure.bench.answers import Answers, Difference
 from spectre_runtime.measure.load import Load, Traffic
-from spectre_runtime.measure.rounds import RoundFigures, Stretch, ratio, round_figures
+from spectre_runtime.measure.rounds import RoundFigures, ratio, round_figures
 from spectre_runtime.measure.service import Percentiles, Service, summarize
 from spectre_runtime.measure.stream import Reply, every_turn
+from spectre_runtime.telemetry.snapshot import Totals
 from spectre_runtime.tuning import Tuning
 
 Key = TypeVar("Key")
@@ -38,8 +39,8 @@ class BenchRun:
     part: Part
     traffic: Traffic
     native: list[Traffic] = field(default_factory=list)
-    settings: Tuning | None = None  # None, like `stretch`, for a baseline server
-    stretch: Stretch | None = None
+    settings: Tuning | None = None  # None, like `gained`, for a baseline server
+    gained: Totals | None = None  # by the target's counters during the run
     answers: Answers | None = None
 
 
@@ -116,7 +117,7 @@ def _cell(runs: Sequence[BenchRun], prices: Prices | None) -> Cell:
     median = statistics.median(speeds)
     native_replies = [reply for run in runs for users in run.native for reply in users.replies]
     native = summarize(native_replies, service.seconds) if first.native else None
-    stretches = [run.stretch for run in runs if run.stretch]
+    gains = [run.gained for run in runs if run.gained]
     compared = [run.answers for run in runs if run.answers]
     differences = [difference for answers in compared for difference in answers.differences]
     completed = (reply for run in runs for reply in run.traffic.replies if reply.completed)
@@ -128,10 +129,10 @@ def _cell(runs: Sequence[BenchRun], prices: Prices | None) -> Cell:
         repeats=speeds,
         spread=ratio(max(speeds) - min(speeds), median) if len(speeds) > 1 else None,
         service=service,
-        speculation=round_figures(stretches) if stretches else None,
+        speculation=round_figures(sum(gains, Totals())) if gains else None,
         answers=Answers(sum(each.equal for each in compared), differences) if compared else None,
         native=native,
-        revenue=_revenue(median, native, prices) if prices and stretches else None,
+        revenue=_revenue(median, native, prices) if prices and gains else None,
         categories={name: _category(categories[name]) for name in sorted(filter(None, categories))},
     )
 

@@ -132,15 +132,15 @@ class Bench:
         before = self._client.status().totals
         traffic = self._send(self._target, key, part, native)
         replies = list(every_turn(traffic.replies))
-        after = self._totals_reaching(before.tokens + sum(reply.tokens for reply in replies))
+        gained = self._gained_since(before, sum(reply.tokens for reply in replies))
         self._client.set({})  # fails if the lease lapsed, and the run was in another mode
-        if after.requests - before.requests > len(replies):
+        if gained.requests > len(replies):
             if not self._plan.force:
                 raise in_use(self._client.url)
             self._note("The target served other clients during a run.")
-        if tuning.mode not in ("off", "auto") and after.accepted == before.accepted:
+        if tuning.mode not in ("off", "auto") and not gained.accepted:
             self._note(f"{key.variant}: no draft was accepted in a run. See `spectre status`.")
-        return BenchRun(key, part, traffic, native, tuning, (before, after))
+        return BenchRun(key, part, traffic, native, tuning, gained)
 
     def _send(
         self, endpoint: Endpoint, key: CellKey, part: Part, native: Sequence[Traffic] = ()
@@ -156,15 +156,15 @@ class Bench:
         traffic.on_reply = self._progress.advance
         return traffic.run(beside=native).require_an_answer()
 
-    def _totals_reaching(self, tokens: int) -> Totals:
+    def _gained_since(self, before: Totals, tokens: int) -> Totals:
         """A snapshot may be a little older than the last token that a client received."""
         deadline = time.monotonic() + SETTLE_S
-        while (totals := self._client.status().totals).tokens < tokens:
+        while (gained := self._client.status().totals - before).tokens < tokens:
             if time.monotonic() > deadline:
                 self._note("The target counted fewer tokens than its clients received.")
                 break
             time.sleep(0.05)
-        return totals
+        return gained
 
     def _compare_answers(self) -> None:
         """Against the first run of `off` under each load. Sampled answers differ by design."""

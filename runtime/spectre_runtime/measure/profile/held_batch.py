@@ -9,8 +9,8 @@ from spectre_runtime.errors import SpectreError
 from spectre_runtime.measure.load import Traffic, run_beside
 from spectre_runtime.measure.rounds import RoundFigures, round_figures
 from spectre_runtime.spec.planner.formulas import critical_rollback_ratio
-from spectre_runtime.telemetry.snapshot import Snapshot
-from spectre_runtime.telemetry.sweep import SweepPoint
+from spectre_runtime.telemetry.saved_costs.measurements import SweepPoint
+from spectre_runtime.telemetry.snapshot import Snapshot, Totals
 
 # The round under way when a setting changes, and one whose drafts were made for the old width.
 SETTLING_ROUNDS = 2
@@ -42,19 +42,17 @@ class HeldBatch:
         idle = self._client.status()
 
         async def work() -> None:
-            full = await self._until_full(idle)
-            prefill = round_figures([(idle.totals, full.totals)]).prefill_ms_per_token or 0.0
-            prompt_tokens = (full.totals.prefill_tokens - idle.totals.prefill_tokens) / self._batch
+            admitted = (await self._until_full(idle)).totals - idle.totals
             for gamma in gammas:
                 self._client.set(self._settings(gamma))
                 before = await self._settled(needs_drafts=gamma not in (1, None))
                 # A hit rate needs more rounds than a time does.
                 after = await self._after_rounds(before, self._rounds * (1 if gamma else 2))
-                figures = round_figures([(before.totals, after.totals)])
+                figures = round_figures(after.totals - before.totals)
                 if (figures.mean_batch or 0) > self._batch:
                     on_other_clients()
                 seconds = after.recent_rounds[-1].time - before.recent_rounds[-1].time
-                on_point(self._point(gamma, figures, seconds, prompt_tokens, prefill))
+                on_point(self._point(gamma, figures, seconds, admitted))
 
         asyncio.run(run_beside(work, [self._traffic]))
 
@@ -67,7 +65,7 @@ class HeldBatch:
 
     async def _until_full(self, idle: Snapshot) -> Snapshot:
         def is_full(snapshot: Snapshot) -> bool:
-            rounds = _round_count(snapshot) - _round_count(idle)
+            rounds = _rounds_between(idle, snapshot)
             if rounds and snapshot.recent_rounds[-1].batch >= self._batch:
                 return True
             prefilled = snapshot.totals.prefill_tokens
@@ -85,7 +83,8 @@ class HeldBatch:
         earlier = await self._after_rounds(self._client.status(), SETTLING_ROUNDS - 1)
         while True:
             later = await self._after_rounds(earlier, 1)
-            if not needs_drafts or _undrafted(later) == _undrafted(earlier):
+            gained = later.totals - earlier.totals
+            if not needs_drafts or gained.drafted_request_rounds == gained.request_rounds:
                 return later
             if later.state != "ready" or time.monotonic() > deadline:
                 raise SpectreError(
@@ -98,7 +97,7 @@ class HeldBatch:
         """Asking for status costs the target CPU, so sleep through most of the rounds."""
 
         def remaining(snapshot: Snapshot) -> int:
-            return _round_count(start) + rounds - _round_count(snapshot)
+            return rounds - _rounds_between(start, snapshot)
 
         def pause(snapshot: Snapshot) -> float:
             times = [past.time for past in snapshot.recent_rounds[-2:]]
@@ -125,13 +124,9 @@ class HeldBatch:
             await asyncio.sleep(min(max(pause(snapshot), SHORTEST_POLL_S), LONGEST_POLL_S))
 
     def _point(
-        self,
-        gamma: int | None,
-        figures: RoundFigures,
-        seconds: float,
-        prompt_tokens: float,
-        prefill_ms_per_token: float,
+        self, gamma: int | None, figures: RoundFigures, seconds: float, admitted: Totals
     ) -> SweepPoint:
+        """`admitted`: what the target counted while the batch filled."""
         mean_batch = figures.mean_batch or 0.0
         if mean_batch < self._batch:
             raise BatchEnded
@@ -148,7 +143,7 @@ class HeldBatch:
             t_draft = wait / steps  # a head, whose first draft takes no step
         return SweepPoint(
             context=self._context,
-            prompt_tokens=prompt_tokens,
+            prompt_tokens=admitted.prefill_tokens / self._batch,
             batch=self._batch,
             gamma=gamma,
             rounds=rounds,
@@ -156,7 +151,7 @@ class HeldBatch:
             t_target_ms=t_target,
             wait_ms=wait,
             verified_tokens=mean_batch + figures.drafted / rounds,
-            prefill_ms_per_token=prefill_ms_per_token,
+            prefill_ms_per_token=round_figures(admitted).prefill_ms_per_token or 0.0,
             t_draft_ms=t_draft,
             accept_length=length,
             rollback_ratio=figures.rollback_ratio if length else None,
@@ -165,9 +160,5 @@ class HeldBatch:
         )
 
 
-def _round_count(snapshot: Snapshot) -> int:
-    return sum(snapshot.totals.rounds.values())
-
-
-def _undrafted(snapshot: Snapshot) -> int:
-    return snapshot.totals.request_rounds - snapshot.totals.drafted_request_rounds
+def _rounds_between(earlier: Snapshot, later: Snapshot) -> int:
+    return sum((later.totals - earlier.totals).rounds.values())

@@ -14,8 +14,7 @@ from spectre_runtime.spec.planner.formulas import expected_accept_length
 from spectre_runtime.spec.planner.plan import SPECULATION_MARGIN, Forecast
 from spectre_runtime.spec.sources.remote.auto_mode import AutoMode
 from spectre_runtime.spec.sources.remote.forecast import Conditions, forecast
-from spectre_runtime.telemetry.saved_costs.measurements import Costs
-from spectre_runtime.telemetry.sweep import SweepPoint
+from spectre_runtime.telemetry.saved_costs.measurements import Costs, SweepPoint
 from spectre_runtime.tuning import RoundKind, Tuning
 
 

@@ -22,7 +22,7 @@ from spectre_runtime.measure.profile.held_batch import (
 from spectre_runtime.measure.result import Progress, Result
 from spectre_runtime.measure.stream import Generation
 from spectre_runtime.measure.takeover import check_gamma, in_use, is_idle, leased_settings
-from spectre_runtime.telemetry.saved_costs.measurements import Costs
+from spectre_runtime.telemetry.saved_costs.measurements import Costs, SweepPoint
 from spectre_runtime.telemetry.saved_costs.plausibility import (
     contradictions,
     disagreement_with_rounds,
@@ -30,7 +30,6 @@ from spectre_runtime.telemetry.saved_costs.plausibility import (
     without_disturbed_steps,
 )
 from spectre_runtime.telemetry.saved_costs.store import save_profile
-from spectre_runtime.telemetry.sweep import SweepPoint
 from spectre_runtime.tuning import GAMMA_LIMIT
 
 DEFAULT_GAMMAS = (2, 4, 8)

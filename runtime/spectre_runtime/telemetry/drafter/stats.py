@@ -92,13 +92,7 @@ class DrafterStats:
                 kv_tokens=load.draft_kv_tokens,
                 time_share=load.draft_time_share,
             ),
-            native=NativeLoad(
-                running=load.native_running,
-                queued=load.native_queued,
-                tokens_per_s=load.native_tokens_per_s,
-                kv_tokens=load.native_kv_tokens,
-                time_share=load.native_time_share,
-            ),
+            native=NativeLoad.of(load),
             native_cost=self._native_cost(now),
             totals=DrafterTotals(
                 draft_seconds=self._draft_time.total,

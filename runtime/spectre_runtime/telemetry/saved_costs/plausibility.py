@@ -7,8 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from spectre_runtime.estimators.costs import Curve
-from spectre_runtime.telemetry.saved_costs.measurements import Costs
-from spectre_runtime.telemetry.sweep import SweepPoint
+from spectre_runtime.telemetry.saved_costs.measurements import Costs, SweepPoint
 
 SHORTEST_MS, LONGEST_MS = 0.01, 600_000.0
 LARGEST_SIZE = 2**20

@@ -10,9 +10,8 @@ from urllib.parse import quote
 import msgspec
 
 from spectre_runtime.errors import SpectreError
-from spectre_runtime.telemetry.saved_costs.measurements import Costs
+from spectre_runtime.telemetry.saved_costs.measurements import Costs, SweepPoint
 from spectre_runtime.telemetry.saved_costs.plausibility import fault_in_costs
-from spectre_runtime.telemetry.sweep import SweepPoint
 
 STORE_VERSION = 1
 MAX_FILE_BYTES = 4 * 2**20
