@@ -114,9 +114,8 @@ def test_branches_are_ready_after_some_rollbacks(tiny, expected):
         print(status.speculation, status.totals)  # shown on a failure
         return status.totals.branch_hits > hits
 
-    # Branches use only idle time, and a tiny target's pass is over in a few draft steps.
-    with tiny.slowed(0.1):
-        eventually(hit, "a rollback finds a branch ready")
+    # Not slowed: that adds time between passes, so `auto` would fill each pass with wide drafts.
+    eventually(hit, "a rollback finds a branch ready")
     tiny.await_empty_kv()
 
 
