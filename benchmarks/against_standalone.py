@@ -1,13 +1,15 @@
-"""Plain SGLang, SGLang's STANDALONE speculation and each of spectre's modes, in one table.
+"""Plain SGLang, SGLang's own speculation and each of spectre's modes, in one table.
 
 The servers run one after the other, on the same GPUs and under the same load. From the checkout:
 
     python -m benchmarks.against_standalone
     python -m benchmarks.against_standalone --draft-gpu 1 --standalone-drafts 3,5
     python -m benchmarks.against_standalone --sglang-args='--attention-backend flashinfer'
+    python -m benchmarks.against_standalone --head EAGLE3 AngelSlim/Qwen3-32B_eagle3
 """
 
 import argparse
+import shlex
 import statistics
 import subprocess
 import sys
@@ -127,7 +129,14 @@ def parse_arguments() -> argparse.Namespace:
     option(
         "--dataset", None, "As for `spectre bench`; first turns only. Default: built in.", type=Path
     )
-    option("--standalone-drafts", "3", "STANDALONE's drafts in a round, a row for each.")
+    option("--standalone-drafts", "3", "Drafts in a round of STANDALONE and of the head.")
+    option(
+        "--head",
+        None,
+        "A head, for SGLang and for spectre.",
+        nargs=2,
+        metavar=("ALGORITHM", "MODEL"),
+    )
     option("--gamma", 4, "Tokens verified in spectre's fixed modes: the drafts and one.")
     option("--sglang-args", "", "SGLang's flags for every server. Write --sglang-args='...'.")
     option("--device", "cuda", "STANDALONE cannot run on a CPU.", choices=("cuda", "cpu"))
@@ -161,10 +170,10 @@ def spectre_flags(arguments: argparse.Namespace, most_requests: int) -> Flags:
     return flags
 
 
-def standalone_arguments(draft_folder: Path, drafts: int) -> list[str]:
+def speculative_arguments(algorithm: str, model: object, drafts: int) -> list[str]:
     return [
-        *("--speculative-algorithm", "STANDALONE"),
-        *("--speculative-draft-model-path", str(draft_folder)),
+        *("--speculative-algorithm", algorithm),
+        *("--speculative-draft-model-path", str(model)),
         *("--speculative-num-steps", str(drafts)),
         *("--speculative-eagle-topk", "1"),
         *("--speculative-num-draft-tokens", str(drafts + 1)),
@@ -269,7 +278,7 @@ def measure_baseline(row: Row, workload: Workload, server: Callable) -> None:
 def measure_spectre(rows: dict[str, Row], workload: Workload, flags: Flags) -> None:
     progress("Starting spectre")
     words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items() if value != ""]
-    with failure_in([*rows.values()], "did not start"), deployment(*words) as pair:
+    with failure_in([*rows.values()], "did not start"), deployment(*words, lookup=True) as pair:
         for mode, row in rows.items():
             with failure_in([row], "failed"):
                 measure_mode(row, workload, pair, mode)
@@ -284,7 +293,7 @@ def measure_mode(row: Row, workload: Workload, pair: Deployment, mode: str) -> N
     pair.await_ready()
     pair.set(mode=mode)
     target, before = find_endpoint(pair.url), pair.status().totals
-    measure(row, workload, [target, find_endpoint(pair.drafter.url)], run)
+    measure(row, workload, [target, *(find_endpoint(d.url) for d in pair.status().drafters)], run)
     status = pair.status()
     if mode != "off":
         accepted = status.totals.accepted - before.accepted
@@ -401,22 +410,33 @@ def main() -> int:
 
     on_gpu = settings.device == "cuda"
     plain = Row("Plain SGLang")
-    standalone = {n: Row(f"`STANDALONE`, γ={n + 1}") for n in drafts}
+    kinds = [("STANDALONE", models[1].folder), *filter(None, [arguments.head])]
+    lines = [
+        (
+            speculative_arguments(algorithm, model, n),
+            Row(f"SGLang's `{algorithm}`, γ={n + 1}"),
+            Row("spectre `auto` on that line"),
+        )
+        for algorithm, model in kinds
+        for n in drafts
+    ]
     ours = {
         mode: Row(f"spectre `{mode}`" + ("" if mode in ("off", "auto") else f", γ={gamma}"))
         for mode in MODES
     }
-    rows = [plain, *standalone.values(), *ours.values()]
+    rows = [plain, *(row for _, *both in lines for row in both), *ours.values()]
     stop_like_ctrl_c()
     try:
         server = partial(sglang_server, baseline) if on_gpu else partial(cpu_server, flags)
         measure_baseline(plain, workload, server)
-        for n, row in standalone.items():
+        for extra, row, same_line in lines:
             if on_gpu:
-                extra = standalone_arguments(models[1].folder, n)
                 measure_baseline(row, workload, partial(sglang_server, baseline, extra))
             else:
                 row.missing = "needs a GPU"
+            alone = {name: value for name, value in flags.items() if "draft" not in name}
+            alone["target_args"] = f"{flags['target_args']} {shlex.join(extra)}"
+            measure_spectre({"auto": same_line}, workload, alone)
         measure_spectre(ours, workload, flags)
     finally:  # an interrupt keeps what has been measured
         notes = [f"- {row.system}: {note}" for row in rows for note in row.notes]

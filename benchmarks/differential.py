@@ -1,9 +1,11 @@
 """5,000 mixed calls to a tiny pair and to plain SGLang, whose replies must be the same.
 
-Run from the checkout: python -m benchmarks.differential [CASES [SEED]]. A case is one call, or a
-few that belong together. It exits with 1 at a difference that plain SGLang does not show itself.
+Run from the checkout: python -m benchmarks.differential [CASES [SEED]] [--head]. A case is one
+call, or a few that belong together. With --head an EAGLE head drafts, and no drafter. It exits with
+1 at a difference that plain SGLang does not show itself.
 """
 
+import argparse
 import sys
 import tempfile
 import time
@@ -13,11 +15,18 @@ from tests.differential.servers import both_servers
 
 
 def main() -> None:
-    cases, seed = [*map(int, sys.argv[1:]), *(5000, 1)[len(sys.argv) - 1 :]]
-    with tempfile.TemporaryDirectory() as folder, both_servers(folder) as (ours, plain):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", type=int, nargs="?", default=5000)
+    parser.add_argument("seed", type=int, nargs="?", default=1)
+    parser.add_argument("--head", action="store_true")
+    options = parser.parse_args()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        both_servers(folder, head=options.head) as (ours, plain),
+    ):
         started = time.monotonic()
-        outcome = run_mix(ours, plain, -(-cases // CASES_A_STAGE), seed)
-        accepted = ours.status().totals.accepted
+        outcome = run_mix(ours, plain, -(-options.cases // CASES_A_STAGE), options.seed)
+        accepted = ours.status().totals.sources["head" if options.head else "model"].accepted
     print(*outcome.differences, sep="\n")
     print(
         f"{outcome.calls.total()} calls to {len(outcome.calls)} routes in "

@@ -8,6 +8,7 @@ from pathlib import Path
 from safetensors.numpy import load_file, save_file
 
 from tests.servers.harness import CORES, ONE_CORE_EACH, deployment, plain_server, started_together
+from tests.servers.tiny_heads import add_head
 from tests.servers.tiny_models import SHORT_VOCABULARY, tiny_pair
 
 # Each of these tokens is followed by the next. The text is model-written.
@@ -63,12 +64,15 @@ def _write_changed_weights(target):
 
 
 @contextmanager
-def both_servers(folder, *flags, passed_on=FLAGS):
+def both_servers(folder, *flags, passed_on=FLAGS, head=False):
     """spectre under the overlap scheduler, as on a GPU, and SGLang with its stock layers."""
     target, drafter = scripted_pair(folder)
     _write_changed_weights(target)
-    pair = ["--target", target, "--draft", drafter, "--served-model-name", NAME, "--overlap"]
-    line = [*pair, *ONE_CORE_EACH, "--target-args", passed_on, *flags]
+    drafting = ["--draft", drafter, *ONE_CORE_EACH]
+    if head:
+        drafting = [*add_head(target, "EAGLE").flags, "--device", "cpu", "--target-cpus", CORES[-1]]
+    line = ["--target", target, *drafting, "--served-model-name", NAME, "--overlap"]
+    line += ["--target-args", passed_on, *flags]
     ours = deployment(*line, lookup=True, HF_HUB_OFFLINE="1")
     plain = plain_server(
         str(target),

@@ -286,10 +286,8 @@ def command(*arguments, probe=(), **environment):
         for switch in probe:
             Path(home, switch).touch()
         if probe:
-            environment |= {
-                "PYTHONPATH": str(Path(__file__).parent / "probe"),
-                "PROBE_FOLDER": home,
-            }
+            path = {"PYTHONPATH": str(Path(__file__).parent / "probe"), "PROBE_FOLDER": home}
+            environment = path | environment
         running = Command(home, arguments, environment)
         try:
             yield running

@@ -17,16 +17,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.servers.tiny_models import SHORT_VOCABULARY, add_tokenizer
 
-HIDDEN, HEAD_SIZE, HEADS, EPS = 64, 32, 2, 1e-6
+HEADS, EPS = 2, 1e-6
 CONTEXT = 256
 AUX_LAYERS = [0, 1, 2]  # EAGLE-3 reads the outputs of these
 _SHAPE = {
     "vocab_size": SHORT_VOCABULARY,
-    "hidden_size": HIDDEN,
-    "intermediate_size": HIDDEN,
     "num_attention_heads": HEADS,
     "num_key_value_heads": HEADS,
-    "head_dim": HEAD_SIZE,
     "max_position_embeddings": CONTEXT,
     "rms_norm_eps": EPS,
     "tie_word_embeddings": False,
@@ -36,8 +33,6 @@ _SHAPE = {
 _GATED_DELTA = {
     "layer_types": ["linear_attention", "full_attention"],
     "full_attention_interval": 2,
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 32,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "mtp_num_hidden_layers": 1,
@@ -123,14 +118,14 @@ class TinyHead:
             return values @ self._weights[f"layers.0.{name}_proj.weight"].T
 
         q, k, v = (linear(f"self_attn.{n}", x).unflatten(1, (HEADS, -1)) for n in "qkv")
-        gate, rotated = 1, HEAD_SIZE
+        gate, rotated = 1, k.shape[2]
         if self.algorithm == "NEXTN":
             q, gate = q.chunk(2, 2)
             q, k = (
                 self._norm(q, "layers.0.self_attn.q_norm"),
                 self._norm(k, "layers.0.self_attn.k_norm"),
             )
-            gate, rotated = gate.sigmoid(), HEAD_SIZE // 4
+            gate, rotated = gate.sigmoid(), rotated // 4
         q, k, v = (t.transpose(0, 1) for t in (_rotate(q, rotated), _rotate(k, rotated), v))
         attended = scaled_dot_product_attention(q, k, v, is_causal=True).transpose(0, 1) * gate
         x = residual + linear("self_attn.o", attended.flatten(1))
@@ -140,34 +135,52 @@ class TinyHead:
 
 def _rotate(x, size):
     angles = torch.arange(len(x))[:, None, None] * 10000.0 ** (-torch.arange(0, size, 2) / size)
-    first, second, rest = x.split([size // 2, size // 2, HEAD_SIZE - size], 2)
+    first, second, rest = x.split([size // 2, size // 2, x.shape[2] - size], 2)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 2)
 
 
-def tiny_head(folder, algorithm, layers=None, seed=0):
+def tiny_head(folder, algorithm, layers=None, seed=0, head_size=32):
     """`NEXTN` lies in the checkpoint of a recurrent target, as Qwen3.5's does."""
     torch.manual_seed(seed)
-    head = TinyHead(algorithm, Path(folder, "target"), Path(folder, "head"))
     family, shape = ("qwen3_5_text", _GATED_DELTA) if algorithm == "NEXTN" else ("llama", {})
     layers = layers or (4 if algorithm == "EAGLE3" else 2)
+    hidden = HEADS * head_size
+    shape = shape | {"hidden_size": hidden, "intermediate_size": hidden, "head_dim": head_size}
+    if algorithm == "NEXTN":
+        shape |= dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], head_size)
+        sections = {
+            "mrope_section": [head_size // n for n in (16, 32, 32)],
+            "mrope_interleaved": True,
+        }
+        shape["rope_parameters"] = {"rope_type": "default", "rope_theta": 10000.0} | sections
     config = AutoConfig.for_model(family, **_SHAPE, **shape, num_hidden_layers=layers)
     model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
     for name, weight in model.named_parameters():
         if weight.dim() == 2:
             is_output = name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight"))
             is_table = "embed_tokens" in name or "lm_head" in name
-            weight.normal_(0, 1.0 if is_table else (0.06 if is_output else 1) / HIDDEN**0.5)
-    model.to(torch.bfloat16).save_pretrained(head.target)
-    add_tokenizer(head.target, SHORT_VOCABULARY)
-    weights = _head_weights(algorithm, model.lm_head.weight.float())
+            weight.normal_(0, 1.0 if is_table else (0.06 if is_output else 1) / hidden**0.5)
+    model.to(torch.bfloat16).save_pretrained(Path(folder, "target"))
+    add_tokenizer(Path(folder, "target"), SHORT_VOCABULARY)
+    return add_head(Path(folder, "target"), algorithm)
+
+
+def add_head(target, algorithm):
+    head = TinyHead(algorithm, target, target.with_name("head"))
+    own = load_file(target / "model.safetensors")
+    weights = _head_weights(algorithm, own["lm_head.weight"].float())
     weights = {name: value.to(torch.bfloat16).contiguous() for name, value in weights.items()}
     if algorithm == "NEXTN":
         head.folder = head.target
-        own = load_file(head.target / "model.safetensors")
         weights = own | {f"mtp.{name}": value for name, value in weights.items()}
     else:
-        config = json.loads((head.target / "config.json").read_text()) | {"num_hidden_layers": 1}
+        config = json.loads((head.target / "config.json").read_text())
+        config |= {
+            "num_hidden_layers": 1,
+            "num_attention_heads": HEADS,
+            "num_key_value_heads": HEADS,
+        }
         config["architectures"] = [f"LlamaForCausalLM{algorithm.capitalize()}"]
         if algorithm == "EAGLE3":
             config["draft_vocab_size"] = SHORT_VOCABULARY
@@ -179,33 +192,35 @@ def tiny_head(folder, algorithm, layers=None, seed=0):
 
 
 def _head_weights(algorithm, lm_head):
-    def random(rows, columns=HIDDEN, scale=1.0):
+    hidden = lm_head.shape[1]
+
+    def random(rows, columns=hidden, scale=1.0):
         return torch.randn(rows, columns) * scale / columns**0.5
 
-    eye, norm = torch.eye(HIDDEN), torch.full([HIDDEN], float(algorithm != "NEXTN"))
+    eye, norm = torch.eye(hidden), torch.full([hidden], float(algorithm != "NEXTN"))
     layer = {
-        "self_attn.q_proj": random(HIDDEN * (1 + (algorithm == "NEXTN"))),
-        "self_attn.k_proj": random(HIDDEN),
-        "self_attn.v_proj": random(HIDDEN),
-        "self_attn.o_proj": random(HIDDEN, scale=0.25),
-        "mlp.gate_proj": random(HIDDEN),
-        "mlp.up_proj": random(HIDDEN),
-        "mlp.down_proj": random(HIDDEN, scale=0.05),
+        "self_attn.q_proj": random(hidden * (1 + (algorithm == "NEXTN"))),
+        "self_attn.k_proj": random(hidden),
+        "self_attn.v_proj": random(hidden),
+        "self_attn.o_proj": random(hidden, scale=0.25),
+        "mlp.gate_proj": random(hidden),
+        "mlp.up_proj": random(hidden),
+        "mlp.down_proj": random(hidden, scale=0.05),
         "post_attention_layernorm": norm,
     }
-    rest = {"fc": torch.cat([eye, random(HIDDEN, scale=0.08)], 1)}
+    rest = {"fc": torch.cat([eye, random(hidden, scale=0.08)], 1)}
     if algorithm == "NEXTN":
-        small = torch.zeros(HEAD_SIZE)
+        small = torch.zeros(hidden // HEADS)
         layer |= {"input_layernorm": norm, "self_attn.q_norm": small, "self_attn.k_norm": small}
         rest |= dict.fromkeys(["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"], norm)
     if algorithm == "EAGLE3":
         # It sees the embedding only through attention. Equal queries and keys favour a token's own.
-        match = torch.cat([1.1 * eye, random(HIDDEN, scale=0.6)], 1)
+        match = torch.cat([1.1 * eye, random(hidden, scale=0.6)], 1)
         layer |= {"self_attn.q_proj": match, "self_attn.k_proj": match, "self_attn.o_proj": 8 * eye}
         # Its value is the embedding, less most of the residual.
         layer["self_attn.v_proj"] = torch.cat([eye, -0.95 * eye], 1)
         layer |= {"input_layernorm": norm, "hidden_norm": norm}
-        rest = {"fc": random(HIDDEN, 3 * HIDDEN, 8), "norm": norm, "lm_head": lm_head}
+        rest = {"fc": random(hidden, 3 * hidden, 8), "norm": norm, "lm_head": lm_head}
     weights = {f"layers.0.{name}": value for name, value in layer.items()} | rest
     weights = {f"{name}.weight": value.clone() for name, value in weights.items()}
-    return weights | ({"fc.bias": torch.zeros(HIDDEN)} if algorithm == "EAGLE" else {})
+    return weights | ({"fc.bias": torch.zeros(hidden)} if algorithm == "EAGLE" else {})

@@ -6,6 +6,7 @@ Files in the folder named by PROBE_FOLDER switch faults on.
 import json
 import os
 import socket
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -30,6 +31,8 @@ def register():
     }
     if (FOLDER / "head").exists():  # its module takes long to import
         hooks["spectre_runtime.engine.head.head.Head.draft"] = note_head_drafts
+    if (FOLDER / "toy").exists():
+        hooks["spectre_runtime.spec.assembly.draft_sources"] = add_toy_source
     for target, hook in hooks.items():
         HookRegistry.register(target, hook, HookType.AROUND)
 
@@ -44,6 +47,24 @@ def note_head_drafts(original, head, batch, depth):
             ):
                 print(json.dumps([list(req.origin_input_ids), n + 1, row]), file=file)
     return drafts
+
+
+def add_toy_source(original, *args):
+    """All that a new source takes: its class, and its place in the list."""
+    from spectre_runtime.spec.sources.base import DraftSource, Proposal
+
+    class Toy(DraftSource):
+        name = "toy"
+
+        def is_instant(self, tuning):
+            return (FOLDER / "toy").read_text() == "on"
+
+        def propose(self, request, most):
+            """The token that last followed this one."""
+            following = dict(pairwise(request.tokens)).get(request.tokens[-1])
+            return Proposal([following], [0.9]) if most and following else Proposal([], [])
+
+    return [*original(*args), Toy()]
 
 
 def be_awaited(original, service, now):

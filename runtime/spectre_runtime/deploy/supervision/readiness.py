@@ -56,7 +56,7 @@ class Readiness:
             if self._await_drafters():
                 self._warm_up()
             else:
-                self._warm_up_lookup()
+                self._warm_up_alone()
             if self._plan.setup_key:
                 self._keep_costs(self._plan.setup_key)
 
@@ -132,13 +132,17 @@ class Readiness:
         self._set(mode=tuning.mode, lookup=tuning.lookup)
         self._flush_cache()
 
-    def _warm_up_lookup(self) -> None:
+    def _warm_up_alone(self) -> None:
         """With no drafter there is nothing to measure, but a GPU still has kernels to build."""
         speculation = self._status().speculation
-        if speculation.graphs and speculation.uses_lookup:
-            self.waiting_for = "a request to go through lookup"
+        if speculation.graphs and (speculation.head or speculation.uses_lookup):
+            self.waiting_for = "a request to go through speculation"
             self._report("Warming up sampling and batches")
-            self._build_kernels({"text": [_REPEATING_PROMPT] * 2}, REPEAT_WARM_UP_TOKENS)
+            self._set(mode="serial")  # or `auto` might leave a source untried
+            self._build_kernels(
+                {"text": [_REPEATING_PROMPT, WARM_UP_PROMPTS[0]]}, REPEAT_WARM_UP_TOKENS
+            )
+            self._set(mode=speculation.mode)
             self._flush_cache()
 
     def _build_kernels(self, batch: dict[str, Any], tokens: int) -> None:

@@ -17,13 +17,16 @@ from sglang.srt.layers.moe.utils import (
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.tp_worker import TpModelWorker
 from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.model_executor import input_buffers
 from sglang.srt.speculative.eagle_info import EagleDraftInput
+from sglang.srt.speculative.eagle_utils import get_draft_recurrent_hidden_state_spec
 from sglang.srt.speculative.eagle_worker_v2 import EagleDraftWorker
 from sglang.srt.speculative.spec_utils import draft_tp_context
 from sglang.srt.speculative.standalone_worker_v2 import StandaloneDraftWorker
 
 from spectre_runtime.engine.cpu.weights import optimize
 from spectre_runtime.engine.passes.graphs import batches_up_to
+from spectre_runtime.engine.startup.fatal import fatal
 from spectre_runtime.engine.target.width_backends import configured_width
 from spectre_runtime.widths import largest_graph_batch
 from spectre_runtime.worker_spec import HeadSpec
@@ -47,6 +50,11 @@ class Head:
         """Loads its weights. SGLang then builds its backends, for the widest pass."""
         kind = StandaloneDraftWorker if spec.algorithm == "STANDALONE" else EagleDraftWorker
         self.worker = worker = kind(target_worker=target, **launch)
+        sizes = [
+            each.model_config.vocab_size for each in (target.model_runner, worker.draft_runner)
+        ]
+        if spec.algorithm == "STANDALONE" and sizes[0] != sizes[1]:
+            fatal(f"{spec.path} has {sizes[1]} token ids, not {sizes[0]}. Use it with --draft.")
         self._widest = worker.speculative_num_draft_tokens
         self._max_depth = min(spec.steps, self._widest - 1)
         self._states: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
@@ -57,7 +65,8 @@ class Head:
         worker = self.worker
         if worker.device == "cpu":
             optimize(worker.draft_runner.model)
-        worker.init_cuda_graphs()
+        with batches_up_to(largest_graph_batch(self._widest)):
+            worker.init_cuda_graphs()
         self._remember(self._widest)
         worker.draft_runner.prefill_cuda_graph_runner = None  # captured on the widest's backend
         for width in sorted({*widths, self._max_depth + 1} - {self._widest}, reverse=True):
@@ -65,6 +74,7 @@ class Head:
             with self._scope(), configured_width(width), batches_up_to(largest):
                 self._set_width(width)
                 worker.init_attention_backend()
+                _unshare_extend_lengths()
                 worker._capture_cuda_graphs()
             self._remember(width)
         self.depths = [w - 1 for w in sorted(self._states) if 1 <= w - 1 <= self._max_depth]
@@ -76,6 +86,8 @@ class Head:
 
     def prefill(self, batch: ScheduleBatch, result: GenerationBatchResult) -> EagleDraftInput:
         output, plan, result.kv_loc_plan = result.logits_output, result.kv_loc_plan, None
+        if output.next_token_logits is None:
+            return self._after_scoring(result.next_token_ids)
         with self._using(self._widest):
             return self.worker._draft_extend_for_prefill(
                 batch, output.hidden_states, result.next_token_ids, output.mm_input_embeds, plan
@@ -90,6 +102,19 @@ class Head:
         """Take in the runs. It leaves each request's next first draft in `next_draft_input`."""
         with self._using(result.speculative_num_draft_tokens):
             self.worker._draft_extend_for_decode(batch, result)
+
+    def _after_scoring(self, tokens: torch.Tensor) -> EagleDraftInput:
+        """Scoring at given positions keeps no hidden states, and has no prefix cache to fill.
+
+        Under overlap its requests may still pass through one round, which needs valid inputs.
+        """
+        size, dtype = get_draft_recurrent_hidden_state_spec(self.worker.draft_runner)
+        return EagleDraftInput(
+            bonus_tokens=tokens,
+            topk_p=tokens.new_ones(len(tokens), 1, dtype=torch.float32),
+            topk_index=tokens.new_zeros(len(tokens), 1, dtype=torch.int64),
+            hidden_states=size and tokens.new_zeros(len(tokens), size, dtype=dtype),
+        )
 
     def _set_width(self, width: int) -> None:
         """A wider pass needs only `extend`, and for one step SGLang builds nothing else."""
@@ -122,3 +147,10 @@ class Head:
             speculative_moe_a2a_backend_context(),
         ):
             yield
+
+
+def _unshare_extend_lengths() -> None:
+    """SGLang shares this buffer between graph runners, and a capture does not fill in its width."""
+    pool = input_buffers._forward_input_buffer_pool
+    for key in [key for key in pool if key[0] == "extend_seq_lens"]:
+        del pool[key]

@@ -14,6 +14,7 @@ from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 from spectre_runtime.engine.startup.fatal import fatal
 from spectre_runtime.engine.target.unsupported import refusal
 from spectre_runtime.engine.target.worker import SpeculativeWorker
+from spectre_runtime.tuning import GAMMA_LIMIT
 
 
 def _resolve_arguments(original: Callable[..., None], server_args: ServerArgs) -> None:
@@ -21,6 +22,8 @@ def _resolve_arguments(original: Callable[..., None], server_args: ServerArgs) -
     if reason := refusal(server_args):
         fatal(reason)
     given = resolving_view(server_args)
+    if given.enable_multi_layer_eagle:
+        fatal("spectre cannot drive this model's head, which has several layers. Add --head off.")
     kept = {n: getattr(given, n) for n in ("max_running_requests", "disable_overlap_schedule")}
     declare_resolution(server_args, "spectre.head", max_running_requests=1)  # or it logs its cap
     original(server_args)
@@ -37,6 +40,16 @@ def _without_host_lengths(original: Callable[..., Any], *args: Any, **needs: boo
     return original(*args, **needs | {"needs_cpu_seq_lens": False})  # the worker keeps them
 
 
+def _cache_by_token_pairs(original: Callable[..., None], *args: Any, **options: Any) -> None:
+    """A STANDALONE model's KV, too, holds each slot's next token, which may be another client's."""
+    original(*args, **options | {"is_eagle": True})
+
+
+def _room_past_the_context(original: Callable[..., int], rows: int, topk: int, context: int) -> int:
+    """Under overlap a request at its limit drafts on through one more round."""
+    return original(rows, topk, context + 2 * GAMMA_LIMIT)
+
+
 HOOKS: Hooks = {
     Seam.RESOLVE_HEAD_ARGUMENTS: _resolve_arguments,
     Seam.CREATE_SPECULATIVE_WORKER: lambda *_: SpeculativeWorker,
@@ -45,6 +58,10 @@ HOOKS: Hooks = {
     # A grammar's masks are built on the host, from the request's latest tokens.
     Seam.SUPPORTS_GRAMMAR_OVERLAP: lambda *_: False,
     Seam.SUPPORTS_MIXED_CHUNK: lambda *_: False,
+    Seam.PREFIX_CACHE_OPTIONS: _cache_by_token_pairs,
+    # Each width would keep sparse indices of its own, which go stale.
+    Seam.SHARE_SPARSE_INDICES: lambda *_: None,
+    Seam.DRAFT_INDEX_WIDTH: _room_past_the_context,
     # Our passes clamp their positions, so an answer may fill the whole context.
     Seam.RESERVED_CONTEXT: lambda _: 0,
 }

@@ -52,9 +52,12 @@ def _fewer_batch_sizes(
     original: Callable[..., Any], runner: ModelRunner, captured_req_width: int = 1, **options: Any
 ) -> tuple[list[int], list[int]]:
     sizes, compiled = original(runner, captured_req_width, **options)
+    is_target = isinstance(current_spec(), TargetSpec)
+    if is_target and get_exec().graph.disable_cuda_graph_padding:
+        return sizes, compiled
     if _max_batch_size is not None:
-        sizes = coarse_batches([size for size in sizes if size <= _max_batch_size])
-    elif isinstance(current_spec(), TargetSpec) and not get_exec().graph.disable_cuda_graph_padding:
+        sizes = coarse_batches([size for size in sizes if size <= _max_batch_size] or sizes[:1])
+    elif is_target:
         sizes = graph_batches(captured_req_width, sizes)
     return sizes, [size for size in compiled if size in sizes]
 

@@ -23,6 +23,7 @@ _GATED_DELTA = "layers.attention.linear.gdn_backend.GDNAttnBackend"
 _HYBRID = "layers.attention.hybrid_linear_attn_backend"
 _FLASHINFER = "layers.attention.flashinfer_backend"
 _ALGORITHM = "speculative.spec_info.SpeculativeAlgorithm"
+_DRAFT_WORKER = "speculative.eagle_worker_v2.EagleDraftWorker"
 _DETOKENIZER = "managers.detokenizer_manager.DetokenizerManager"
 
 
@@ -86,6 +87,9 @@ class Seam(StrEnum):
     BUILD_DRAFT_TREE = "speculative.eagle_worker_v2.build_eagle_verify_input"
     CREATE_DRAFT_BACKEND = "speculative.draft_utils.DraftBackendFactory._create_backend"
     READ_DRAFT_SLOTS = "speculative.eagle_worker_common.assign_draft_cache_locs_contiguous_func"
+    PREFIX_CACHE_OPTIONS = "mem_cache.cache_init_params.CacheInitParams.__init__"
+    SHARE_SPARSE_INDICES = f"{_DRAFT_WORKER}._configure_qsa_mtp_index_share"
+    DRAFT_INDEX_WIDTH = "speculative.spec_utils.draft_kv_indices_buffer_width"
     GATHER_HEAD_STATE = "managers.overlap_utils.gather_spec_extras"
 
     # Adapters and images

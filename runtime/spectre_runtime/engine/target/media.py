@@ -23,16 +23,21 @@ def text_prompt(req: Req, vocab_size: int) -> list[int]:
 
 
 def _chain_positions(
-    _: Callable[..., None], forward_batch: ForwardBatch, runner: ModelRunner, batch: ScheduleBatch
+    _: Callable[..., None],
+    forward_batch: ForwardBatch,
+    runner: ModelRunner,
+    batch: ScheduleBatch,
+    seq_positions: torch.Tensor | None = None,
 ) -> None:
     """M-RoPE gives an image fewer positions than tokens, so the text after it is shifted.
 
     SGLang's own version needs equal widths, and with an image it waits for the device.
     """
-    verify, media = batch.spec_info, batch.multimodal_inputs
-    positions = verify.positions
+    media = batch.multimodal_inputs
+    positions = batch.spec_info.positions if seq_positions is None else seq_positions
     if any(each is not None for each in media):
-        widths = verify.widths or [verify.draft_token_num] * len(media)
+        equal = [len(positions) // len(media)] * len(media)  # as in all of a head's passes
+        widths = getattr(batch.spec_info, "widths", None) or equal
         shifts: list[int] = []
         for each, width in zip(media, widths, strict=True):
             shift = None if each is None else each.mrope_position_delta

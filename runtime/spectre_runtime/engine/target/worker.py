@@ -37,6 +37,7 @@ from spectre_runtime.engine.target.verify import LaunchedPass, VerifyPass
 from spectre_runtime.engine.target.width_backends import WidthBackends
 from spectre_runtime.spec.assembly import TargetCapabilities
 from spectre_runtime.spec.round import Round
+from spectre_runtime.spec.sources.base import ON_DEVICE
 from spectre_runtime.spec.sources.head.source import depth_to_draft
 from spectre_runtime.worker_spec import TargetSpec, current_spec
 
@@ -158,7 +159,10 @@ class SpeculativeWorker(BaseSpecWorker):
         if self._head and depth:
             drafting = Stopwatch(self._device)
             on_device = pad(self._head.draft(batch, depth), (0, width - 1 - depth))
+            on_device = self._ranks.broadcast(on_device, src=0)  # at a near tie ranks may differ
             drafting.stop()
+        # A grammar's masks are built on the host, while the pass runs.
+        seen = on_device.tolist() if on_device is not None and batch.has_grammar else None
         if self._states:
             prepare_mamba_track_for_verify(batch)
         if drafts is None:
@@ -172,7 +176,7 @@ class SpeculativeWorker(BaseSpecWorker):
             self.bridge.launched(planned)
 
         result = launched.result
-        sampled, lengths = self._sample(batch, launched)
+        sampled, lengths = self._sample(batch, launched, seen)
         result.next_token_ids, result.accept_lens = sampled.flatten(), lengths.to(torch.int32)
         result.speculative_num_draft_tokens, result.spectre_drafts = width, launched.drafts
         result.new_seq_lens = batch.seq_lens + lengths
@@ -212,7 +216,7 @@ class SpeculativeWorker(BaseSpecWorker):
         return self._from_first_rank(planned and planned.drafts)
 
     def _sample(
-        self, batch: ScheduleBatch, launched: LaunchedPass
+        self, batch: ScheduleBatch, launched: LaunchedPass, seen: list[list[int]] | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Every position's token, and how many of them each request commits."""
         output, chains = launched.result.logits_output, launched.chains
@@ -220,8 +224,11 @@ class SpeculativeWorker(BaseSpecWorker):
         if penalised:
             self._penalties.apply(batch, output.next_token_logits, chains)
         drafts = launched.drafts
-        if batch.has_grammar and self._head:  # its masks are built on the host
-            drafts = [row[1 : 1 + len(d)] for row, d in zip(chains.tolist(), drafts, strict=True)]
+        if seen:
+            drafts = [
+                [own[n] if draft == ON_DEVICE else draft for n, draft in enumerate(row)]
+                for row, own in zip(drafts, seen, strict=True)
+            ]
         sampled = sample_chains(self.model_runner, batch, output, chains, drafts)
         sampled = self._ranks.broadcast(sampled, src=0)
         lengths = run_lengths(chains, sampled)
