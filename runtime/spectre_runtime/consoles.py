@@ -1,13 +1,14 @@
 """A target's schedulers, asked as one. Each data-parallel replica has a console of its own."""
 
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import msgspec
 
-from spectre_runtime.link.transport.console import ask_console, count_consoles
+from spectre_runtime.link.transport import control
 from spectre_runtime.telemetry.replicas import merge
 from spectre_runtime.telemetry.snapshot import Snapshot
 
@@ -16,7 +17,8 @@ _QUESTIONS = ("costs", "settings")  # any replica's answer stands for all
 
 class Consoles:
     def __init__(self, run_dir: str, replicas: int) -> None:
-        self._run_dir, self._replicas = run_dir, replicas
+        self._replicas = replicas
+        self._names = [control.console_name(run_dir, replica) for replica in range(replicas)]
         self._last: list[Snapshot | None] = [None] * replicas
         self._changing = threading.Lock()  # so that all replicas get changes in one order
 
@@ -31,7 +33,7 @@ class Consoles:
     def ask(self, topic: str, body: bytes = b"") -> bytes | None:
         """None without an answer. A change needs one from every replica."""
         if self._replicas == 1:
-            return ask_console(self._run_dir, topic, body)
+            return control.ask(self._names[0], topic, body)
         if topic == "status":
             snapshot = self.status()
             return msgspec.json.encode(snapshot) if snapshot else None
@@ -45,25 +47,16 @@ class Consoles:
         return replies[0] if all(replies) else None
 
     def _ask_all(self, topic: str, body: bytes = b"") -> list[bytes | None]:
-        def ask(replica: int) -> bytes | None:
-            return ask_console(self._run_dir, topic, body, replica)
-
         if self._replicas == 1:
-            return [ask(0)]
+            return [control.ask(self._names[0], topic, body)]
         with ThreadPoolExecutor(self._replicas) as pool:
-            return list(pool.map(ask, range(self._replicas)))
+            return list(pool.map(lambda name: control.ask(name, topic, body), self._names))
 
 
 def read_local_status(folder: Path) -> Snapshot | None:
     """Of the target with this run folder, without the supervisor's view."""
-    try:
-        opened = os.open(folder, os.O_PATH | os.O_DIRECTORY)
-    except OSError:
-        return None
-    try:
-        run_dir = f"/proc/{os.getpid()}/fd/{opened}"  # short enough for a socket's address
-        return Consoles(run_dir, max(1, count_consoles(run_dir))).status()
-    except msgspec.DecodeError:
-        return None
-    finally:
-        os.close(opened)
+    listening = control.listening_names("console")
+    replicas = next(n for n in count(1) if control.console_name(folder, n) not in listening)
+    with suppress(msgspec.DecodeError):
+        return Consoles(str(folder), replicas).status()
+    return None

@@ -248,11 +248,9 @@ class TestDetachedInAnAwkwardEnvironment:
 
     def test_it_serves_on_and_answers_when_its_folder_is_deleted(self, up):
         before, folder = up.client.status(), live_folder(up)
-        (folder / "console").unlink()
-        assert up.client.status().state == "ready"
         folder.rename(up.home / "deleted")
         assert speculates(up)
-        eventually((folder / "console").exists, "the console is back", 10)
+        eventually((folder / "deployment.json").exists, "the record is back", 10)
         after = json.loads(up.run("status", "--json", "--api-key", KEY).stdout)
         assert (after["state"], after["target"]["pid"]) == ("ready", before.target.pid)
         for link in (up.home / "deleted").glob("drafter.sock*"):  # other tests look at these

@@ -10,8 +10,7 @@ import msgspec
 import pytest
 
 from spectre_runtime.deploy.fleet import local_drafters
-from spectre_runtime.link.transport.console import serve_console
-from spectre_runtime.link.transport.status_socket import serve_status, socket_name
+from spectre_runtime.link.transport import control
 from spectre_runtime.telemetry.drafter.report import DrafterReport, own_home
 from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot, ServedTarget
 from spectre_runtime.telemetry.record import WorkerRecord, runs_folder
@@ -26,15 +25,15 @@ _NUMBERS = count()
 def borrow(monkeypatch):
     """Serves a borrowed drafter's status. Other servers on this machine are left alone."""
     names = []
-    monkeypatch.setattr(local_drafters, "listening_names", lambda: names)
+    monkeypatch.setattr(local_drafters, "listening_names", lambda kind: names)
 
     def serve(home=None, **fields):
         fields = {"model": "small", "url": BORROWED, "borrowed": True, "pid": os.getpid()} | fields
         report = DrafterReport(
             DrafterSnapshot(state="ready", time=0, **fields), None, (), home or own_home()
         )
-        name = socket_name(f"ps-{os.getpid()}", next(_NUMBERS))
-        serve_status(name, lambda: msgspec.json.encode(report))
+        name = control.status_name(f"ps-{os.getpid()}", next(_NUMBERS))
+        control.serve(name, lambda *_: msgspec.json.encode(report))
         names.append(name)
 
     return serve
@@ -48,8 +47,7 @@ def serve_target(*drafters):
         drafters=list(drafters),
         speculation=Speculation(mode="auto", gamma=4),
     )
-    folder = os.open(runs_folder() / "a", os.O_PATH)  # its own path is too long for a socket
-    serve_console(f"/proc/self/fd/{folder}", lambda *_: msgspec.json.encode(status))
+    control.serve(control.console_name(runs_folder() / "a"), lambda *_: msgspec.json.encode(status))
 
 
 def test_with_nothing_running_the_list_is_empty(spectre):
@@ -83,7 +81,7 @@ def test_each_server_is_listed_once_with_those_elsewhere(spectre, borrow):
 
 
 def test_a_target_whose_scheduler_does_not_answer_is_silent(spectre, monkeypatch):
-    monkeypatch.setattr("spectre_runtime.link.transport.console._ANSWER_MS", 50)
+    monkeypatch.setattr("spectre_runtime.link.transport.control._ANSWER_S", 0.05)
     with record_run("a", os.getpid()):
         assert [member["state"] for member in json.loads(spectre("ps", "--json")[1])] == ["silent"]
 

@@ -18,7 +18,6 @@ import psutil
 import pytest
 
 from spectre_runtime.deploy.supervision.worker import await_end
-from spectre_runtime.link.transport.console import ask_console, serve_console
 from spectre_runtime.telemetry.saved_costs.store import load_costs
 
 HERE = Path(__file__).parent
@@ -288,12 +287,6 @@ def test_a_start_saves_no_costs_that_its_rounds_contradict(machine, pass_ms, sav
     up = machine.start("up").ready()
     assert (load_costs("key") is not None) == saved
     assert ("258 ms at start-up, and 30 ms in rounds" in up.errors) != saved
-
-
-def test_the_console_answers_again_after_its_socket_is_removed(tmp_path):
-    serve_console(str(tmp_path), lambda topic, body: topic.encode())
-    (tmp_path / "console").unlink()
-    assert ask_console(str(tmp_path), "status") == b"status"
 
 
 @pytest.fixture

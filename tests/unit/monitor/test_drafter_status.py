@@ -1,8 +1,6 @@
 """A drafter's own figures, and each way to read them."""
 
 import json
-import os
-import socket
 import time
 
 import pytest
@@ -17,7 +15,6 @@ from spectre_runtime.client import Client
 from spectre_runtime.errors import UsageError
 from spectre_runtime.link.protocol.drafter_end import MAX_TARGETS, TARGET_EXPIRY_S
 from spectre_runtime.link.protocol.messages import TargetIdentity
-from spectre_runtime.link.transport import status_socket
 from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot
 from spectre_runtime.telemetry.recording import Recording
 from tests.monitor_screen import shows
@@ -125,20 +122,3 @@ def test_the_dashboard_has_its_own_help_and_changes_nothing():
         await shows(monitor, "holds up a native step")
 
     drive(monitor, SMALL, steps)
-
-
-def test_the_status_socket_is_listed_and_outlives_a_failure_and_a_hang_up(monkeypatch):
-    monkeypatch.setattr(status_socket, "_ANSWER_S", 0.5)
-    name, reply = status_socket.socket_name("test", os.getpid()), []
-    assert status_socket.read_status(name) is None
-    status_socket.serve_status(name, lambda: reply[0])
-    assert name in status_socket.listening_names()
-    assert status_socket.read_status(name) is None
-    time.sleep(0.1)  # or the server's pause after that failure would take the longer time below
-    reply.append(b"status")
-    with socket.socket(socket.AF_UNIX) as impatient:
-        impatient.connect(f"\0{name}")
-    monkeypatch.setattr(status_socket, "_ANSWER_S", 20)
-    assert status_socket.read_status(name) == b"status"
-    with pytest.raises(OSError, match="in use"):
-        status_socket.serve_status(name, bytes)

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from spectre_runtime.consoles import Consoles, read_local_status
-from spectre_runtime.link.transport.console import serve_console
+from spectre_runtime.link.transport import control
 from spectre_runtime.telemetry.replicas import merge
 from spectre_runtime.telemetry.snapshot import Event, Round, Totals
 from tests.unit.monitor.real_run import changed, history_of, screen, snapshots, until
@@ -70,7 +70,7 @@ def replicas():
     with tempfile.TemporaryDirectory() as folder:
         schedulers = [Scheduler(), Scheduler()]
         for number, scheduler in enumerate(schedulers):
-            serve_console(folder, scheduler.answer, number)
+            control.serve(control.console_name(folder, number), scheduler.answer)
         yield folder, schedulers
 
 

@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from spectre_runtime.deploy.supervision.runs import Run
-from spectre_runtime.link.transport.status_socket import listening_names, read_status
+from spectre_runtime.link.transport.control import ask, listening_names
 from spectre_runtime.telemetry.drafter.report import DrafterReport, own_home, read_report
 from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot
 from spectre_runtime.telemetry.record import WorkerRecord
@@ -15,7 +15,7 @@ MOST_AT_ONCE = 32  # each frozen process takes a question's whole deadline
 def local_reports() -> list[DrafterReport]:
     """Of this user's drafters, under any SPECTRE_HOME."""
     with ThreadPoolExecutor(MOST_AT_ONCE) as pool:
-        reports = map(read_report, pool.map(read_status, listening_names()))
+        reports = map(read_report, pool.map(ask, listening_names("drafter")))
         return sorted(filter(None, reports), key=lambda report: report.snapshot.url or "")
 
 

@@ -17,7 +17,7 @@ from spectre_runtime.deploy.supervision.run_folder import RunFolder
 from spectre_runtime.deploy.supervision.runs import new_record
 from spectre_runtime.deploy.supervision.supervised_worker import SupervisedWorker
 from spectre_runtime.errors import SpectreError
-from spectre_runtime.link.transport.drain_socket import DRAIN_TIMEOUT_S, ask_to_drain
+from spectre_runtime.link.transport.control import DRAIN_TIMEOUT_S, ask_to_drain
 from spectre_runtime.telemetry.record import Phase
 from spectre_runtime.telemetry.snapshot import RECENT_EVENTS, Event
 

@@ -21,7 +21,7 @@ from spectre_runtime.link.protocol.drafter_end import TARGET_EXPIRY_S, DrafterEn
 from spectre_runtime.link.protocol.messages import MAX_CONTEXT, Identity, Load
 from spectre_runtime.link.protocol.priority import Priority, has_time_for_branches
 from spectre_runtime.link.protocol.wait_budget import BOUND_S
-from spectre_runtime.link.transport.drain_socket import DRAIN_TIMEOUT_S, serve_drain
+from spectre_runtime.link.transport import control
 from spectre_runtime.link.transport.sockets import DrafterSocket
 from spectre_runtime.telemetry.drafter.stats import DrafterStats
 from spectre_runtime.telemetry.window import Window
@@ -63,7 +63,7 @@ class DraftService:
         self.has_work = False
         self._must_drain = self._is_drained = False
         try:
-            serve_drain(spec.listen, self._request_drain)
+            control.serve(control.drain_name(spec.listen), self._request_drain)
         except OSError as error:
             announce(f"its targets will not be told before it stops ({error.strerror})")
         self._native_step = Average(32)
@@ -130,7 +130,7 @@ class DraftService:
 
     def finish_drain(self) -> None:
         """The scheduler is about to end. Until then it serves the targets that have yet to part."""
-        self._must_drain, deadline = True, time.monotonic() + DRAIN_TIMEOUT_S
+        self._must_drain, deadline = True, time.monotonic() + control.DRAIN_TIMEOUT_S
         while not self._is_drained and time.monotonic() < deadline:
             self._priority.native_had_its_turn()
             self._draft()
@@ -163,10 +163,10 @@ class DraftService:
         if self._must_drain:
             self._drain()
 
-    def _request_drain(self) -> bool:
+    def _request_drain(self, topic: str, body: bytes) -> bytes:
         """From another thread."""
         self._must_drain = True
-        return self._is_drained
+        return b"drained" if self._is_drained else b"draining"
 
     def _drain(self) -> None:
         if not self._end.is_draining:

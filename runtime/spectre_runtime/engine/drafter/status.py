@@ -15,7 +15,7 @@ from sglang.srt.runtime_context import get_serving
 
 from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
 from spectre_runtime.link.protocol.messages import Identity
-from spectre_runtime.link.transport.status_socket import serve_status, socket_name
+from spectre_runtime.link.transport import control
 from spectre_runtime.telemetry.drafter.report import DrafterReport, own_home
 from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot, DraftLoad
 from spectre_runtime.telemetry.drafter.stats import DrafterStats
@@ -47,13 +47,13 @@ def publish_status(stats: DrafterStats, identity: Identity, run_dir: str) -> Non
     """Call once, in the scheduler. A server drafts on without a status."""
     home = own_home()
 
-    def report() -> bytes:
+    def report(topic: str, body: bytes) -> bytes:
         snapshot = stats.snapshot()
         folder = None if snapshot.borrowed else run_dir
         return msgspec.json.encode(DrafterReport(snapshot, folder, identity.device.units, home))
 
     try:
-        serve_status(_socket_name(), report)
+        control.serve(_socket_name(), report)
     except OSError as error:
         logger.warning("spectre: this drafter cannot report its status (%s)", error)
 
@@ -67,7 +67,7 @@ def _add_routes(original: Callable[..., None], *args: Any, **kwargs: Any) -> Non
 
 
 def _socket_name() -> str:
-    return socket_name(get_serving().host, get_serving().port)
+    return control.status_name(get_serving().host, get_serving().port)
 
 
 HOOKS: Hooks = {Seam.TOKENIZER_MANAGER_INIT: _add_routes}

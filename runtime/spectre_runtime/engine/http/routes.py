@@ -16,7 +16,7 @@ from spectre_runtime.engine.http.attach_routes import add_attach_routes
 from spectre_runtime.engine.http.settings_routes import SchedulerSilentError, add_settings_routes
 from spectre_runtime.engine.sglang_api.generation import fail_all_requests
 from spectre_runtime.errors import SpectreError
-from spectre_runtime.link.transport.status_socket import read_status
+from spectre_runtime.link.transport import control
 from spectre_runtime.telemetry.devices.reader import DeviceSampler
 from spectre_runtime.telemetry.drafter.report import completed, read_report
 from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, DrafterSnapshot
@@ -49,7 +49,7 @@ def add_drafter_routes(status_socket: str) -> None:
     sampler = DeviceSampler()
 
     def snapshot() -> DrafterSnapshot | None:
-        report = read_report(read_status(status_socket))
+        report = read_report(control.ask(status_socket))
         return completed(report, sampler) if report else None
 
     _add_status_routes(snapshot)

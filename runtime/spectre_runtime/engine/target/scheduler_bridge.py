@@ -21,7 +21,7 @@ from spectre_runtime.engine.target.host_timer import HostTimer
 from spectre_runtime.engine.target.media import text_prompt
 from spectre_runtime.engine.target.replicas import replica_device, replica_identity, this_replica
 from spectre_runtime.engine.target.serving_stats import ServingStats
-from spectre_runtime.link.transport.console import serve_console
+from spectre_runtime.link.transport import control
 from spectre_runtime.link.transport.discovery import Discovery, is_name
 from spectre_runtime.link.transport.sockets import TargetSockets
 from spectre_runtime.request import Request
@@ -80,7 +80,7 @@ class SchedulerBridge:
                 return membership.answer(topic, body)
             return answer(rounds, spec, stats.snapshot, topic, body)
 
-        serve_console(spec.run_dir, answer_console, this_replica())
+        control.serve(control.console_name(spec.run_dir, this_replica()), answer_console)
 
     def before_prefill(self, batch: ScheduleBatch) -> None:
         self._host_timer.interrupted()
