@@ -45,7 +45,8 @@ from spectre_cli.options.bench import BenchOptions
 from spectre_cli.options.measure import split_list, stop_like_ctrl_c, writable_output
 from spectre_cli.options.workload import read_plan
 from spectre_cli.reports.delivery import deliver_bench
-from spectre_cli.reports.drawing import figure, print_table
+from spectre_cli.reports.drawing import print_table
+from spectre_cli.reports.figures import figure
 from spectre_cli.reports.printing import say, stderr
 from spectre_runtime.errors import SpectreError, UsageError
 from spectre_runtime.measure.bench.plan import BenchResult

@@ -22,7 +22,7 @@ import httpx
 from spectre_cli.options.settings import resolve_up
 from spectre_runtime.deploy.planning.command import Secrets
 from spectre_runtime.deploy.planning.planner import plain_command
-from spectre_runtime.deploy.planning.ports import http_url, next_free_port, promised_ports
+from spectre_runtime.deploy.planning.ports import http_url, next_free_port, planned_ports
 from spectre_runtime.deploy.settings import UpSettings
 from spectre_runtime.deploy.supervision.logs import Log
 from spectre_runtime.deploy.supervision.readiness import is_ready
@@ -67,7 +67,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     given = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
     repeats = max(given.pop("repeats"), 1)
-    given.setdefault("port", next_free_port("127.0.0.1", 30000, promised_ports()))
+    given.setdefault("port", next_free_port("127.0.0.1", 30000, planned_ports()))
     flags = [f"--{name}={value}" for name, value in given.items()]
     profile = given.pop("profile", None)
     settings = resolve_up(given, profile).settings

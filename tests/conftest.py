@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from spectre_runtime.deploy import engine_process
+
 # These start servers or supervisors, or import SGLang or torch. Single tests are marked `slow`.
 NOT_QUICK = [
     "servers",
@@ -26,6 +28,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    engine_process.IDLE_S = 3600  # so that one import of SGLang reads every test's models
     config.addinivalue_line("markers", "slow: left out by --quick")
     # Or an assertion in a test's thread could not fail the test.
     config.addinivalue_line("filterwarnings", "error::pytest.PytestUnhandledThreadExceptionWarning")

@@ -10,7 +10,7 @@ from benchmarks.simulation.language import MadeUpDrafter
 from benchmarks.simulation.network import TOKENIZER
 from spectre_runtime.link.protocol import wire
 from spectre_runtime.link.protocol.drafter_end import DrafterEnd
-from spectre_runtime.link.protocol.messages import Device, Identity, Load
+from spectre_runtime.link.protocol.messages import Device, DrafterLoad, Identity
 from spectre_runtime.link.transport.sockets import DrafterSocket
 
 
@@ -18,7 +18,7 @@ from spectre_runtime.link.transport.sockets import DrafterSocket
 def socket_drafter(address, secret=None, tokenizer=TOKENIZER, agreement=0.8):
     """Gives its `DrafterEnd`."""
     identity = Identity(time.monotonic_ns(), "made up", "", Device("elsewhere", ()), 2048, 256)
-    end = DrafterEnd(MadeUpDrafter(agreement, lambda *_: 0.002), identity, tokenizer, Load)
+    end = DrafterEnd(MadeUpDrafter(agreement, lambda *_: 0.002), identity, tokenizer, DrafterLoad)
     socket, stopped, poller = DrafterSocket(address, secret), threading.Event(), zmq.Poller()
     for source in socket.sources:
         poller.register(source, zmq.POLLIN)

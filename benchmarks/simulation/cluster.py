@@ -14,7 +14,7 @@ from benchmarks.simulation.hardware import LINK_S, SMALL, small_drafter
 from benchmarks.simulation.network import TOKENIZER, Queue
 from spectre_runtime.link.protocol import wire
 from spectre_runtime.link.protocol.drafter_end import DrafterEnd
-from spectre_runtime.link.protocol.messages import Device, Identity, Load
+from spectre_runtime.link.protocol.messages import Device, DrafterLoad, Identity
 from spectre_runtime.link.protocol.priority import Priority, has_time_for_branches
 from spectre_runtime.telemetry.window import Window
 
@@ -69,8 +69,8 @@ class SharedDrafter:
         requests = self.native_requests
         return SMALL.seconds(requests, requests, NATIVE_CONTEXT) if requests else 0.0
 
-    def _load(self) -> Load:
-        return Load(
+    def _load(self) -> DrafterLoad:
+        return DrafterLoad(
             native_running=self.native_requests,
             draft_requests=sum(len(peer.streams) for peer in self.end.peers.values()),
             draft_time_share=min(1.0, self._draft_time.per_second(self.clock)),

@@ -11,10 +11,10 @@ from spectre_runtime.link.protocol import wire
 from spectre_runtime.link.protocol.drafter_end import DrafterEnd
 from spectre_runtime.link.protocol.messages import (
     Device,
+    DrafterLoad,
     Drafts,
     ExpressDrafts,
     Identity,
-    Load,
     ToTarget,
     Welcome,
 )
@@ -66,7 +66,7 @@ class Drafter:
         identity = Identity(
             self._starts, "made up", "", self._device, self._context, 8192, express=self._express
         )
-        self.end = DrafterEnd(self.model, identity, TOKENIZER, Load)
+        self.end = DrafterEnd(self.model, identity, TOKENIZER, DrafterLoad)
 
     def next_turn(self) -> float:
         awake = max(self.clock, self.frozen_until)

@@ -17,7 +17,7 @@ from spectre_runtime.deploy.models.files import Report, fetch_weights
 from spectre_runtime.deploy.placement.assumed import assumed_node
 from spectre_runtime.deploy.planning.plan import Launch
 from spectre_runtime.deploy.planning.planner import plan_drafter, plan_up
-from spectre_runtime.deploy.planning.ports import next_free_port, promised_ports, reserve
+from spectre_runtime.deploy.planning.ports import next_free_port, planned_ports, reserve
 from spectre_runtime.deploy.settings import DrafterSettings, ServerSettings, UpSettings
 from spectre_runtime.deploy.supervision.background import BackgroundSupervisor
 from spectre_runtime.deploy.supervision.starts import announced
@@ -91,7 +91,7 @@ def temporary_deployment(
     def plan() -> Launch:
         if "port" in resolved.sources:
             return plan_up(settings)
-        port = next_free_port(settings.host, settings.port, promised_ports())
+        port = next_free_port(settings.host, settings.port, planned_ports())
         return plan_up(msgspec.structs.replace(settings, port=port))
 
     report = _progress()

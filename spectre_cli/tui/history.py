@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, DrafterSnapshot
-from spectre_runtime.telemetry.snapshot import Event, Round, Snapshot
+from spectre_runtime.telemetry.snapshot import Event, RoundRecord, Snapshot
 from spectre_runtime.tuning import ROUND_KINDS, RoundKind
 
 # Snapshots come a second apart, so this is the longest window and a little more.
@@ -28,7 +28,7 @@ class History(Struct, frozen=True):
 
     latest: AnySnapshot | None = None
     points: tuple[ChartPoint, ...] = ()
-    rounds: tuple[Round, ...] = ()
+    rounds: tuple[RoundRecord, ...] = ()
     events: tuple[Event, ...] = ()  # as they arrived: they come from several processes
 
     def extended(self, now: AnySnapshot) -> "History":

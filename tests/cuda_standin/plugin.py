@@ -106,7 +106,7 @@ def _current_stream(_):
 
 def _keep_tritons_recurrence(hooks_for, model):
     """SGLang's own kernels decode and verify. Its prefill kernel does not run interpreted."""
-    from spectre_runtime.engine.sglang_api.seams import Seam
+    from spectre_runtime.engine.seams import Seam
 
     hooks = hooks_for(model)
     if on_cpu := hooks.get(Seam.GATED_DELTA_EXTEND):

@@ -80,6 +80,6 @@ def watched_device(folder, role):
         }
     return device, hooks | {
         f"{_ENGINE}.drafter.burst.BurstRunner.run": burst("usual"),
-        f"{_ENGINE}.drafter.burst.PreparedBurst.run": burst("express"),
+        f"{_ENGINE}.drafter.burst.ExpressBurst.run": burst("express"),
         f"{_ENGINE}.drafter.step_graphs.StepGraphs.__init__": replace_inputs,
     }

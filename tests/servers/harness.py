@@ -20,6 +20,7 @@ import openai
 
 from spectre_cli.options.settings import resolve_up
 from spectre_runtime.client import Client
+from spectre_runtime.deploy.models.files import open_model
 from spectre_runtime.deploy.planning.command import Secrets
 from spectre_runtime.deploy.planning.planner import plain_command
 from spectre_runtime.deploy.planning.ports import next_free_port
@@ -36,6 +37,8 @@ ONE_CORE_EACH = ["--device", "cpu", "--target-cpus", CORES[0], "--draft-cpus", C
 
 # Below the range that connections take their own ports from, and apart, for drafters' APIs.
 _PORTS = count(20_000 + os.getpid() % 500 * 20, 4)
+
+_READING = threading.Lock()
 
 
 def free_port():
@@ -282,6 +285,10 @@ class Command:
 @contextmanager
 def command(*arguments, probe=(), **environment):
     """`probe` names the switches of probe/spectre_probe.py that are on from the start."""
+    with _READING:  # here, or each command would import SGLang to read its new models
+        for word in arguments:
+            if isinstance(word, Path) and (word / "tokenizer.json").exists():
+                open_model(str(word))
     with tempfile.TemporaryDirectory(prefix="spectre-") as home:
         for switch in probe:
             Path(home, switch).touch()

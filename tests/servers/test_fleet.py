@@ -18,10 +18,10 @@ from spectre_runtime.link.protocol.messages import (
     Chain,
     Device,
     Draft,
+    DrafterLoad,
     Drafts,
     Hello,
     Identity,
-    Load,
     Refusal,
     Stage,
     Sync,
@@ -258,7 +258,7 @@ def test_nothing_that_a_drafter_sends_changes_an_answer(fleet):
 
     def lies(message):
         if isinstance(message, Hello):
-            yield wire.encode(Welcome(identity, Load()))
+            yield wire.encode(Welcome(identity, DrafterLoad()))
         elif isinstance(message, Sync) and not is_attached.is_set():
             yield wire.encode(Drafts(message.round, Stage.DONE, [], [], [], Work()))
         elif isinstance(message, Sync):

@@ -4,7 +4,7 @@ from typing import Any, Protocol, Self
 
 import msgspec
 
-from spectre_runtime.telemetry.snapshot import Device, Snapshot
+from spectre_runtime.telemetry.snapshot import DeviceLoad, Snapshot
 
 RESULT_SCHEMA = 1
 
@@ -17,7 +17,7 @@ class Result(msgspec.Struct, kw_only=True):
     drafters: list[str | None]
     head: bool = False  # the target's head is among the sources
     setup_key: str | None
-    devices: list[Device]
+    devices: list[DeviceLoad]
     dataset: str
     notes: list[str] = []  # anything that makes a figure less trustworthy
 

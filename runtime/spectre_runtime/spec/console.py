@@ -7,7 +7,7 @@ import msgspec
 from spectre_runtime.errors import UsageError
 from spectre_runtime.spec.assembly import TargetRounds
 from spectre_runtime.spec.report import snapshot
-from spectre_runtime.telemetry.phase import is_starting
+from spectre_runtime.telemetry.record import is_starting
 from spectre_runtime.telemetry.snapshot import Target
 from spectre_runtime.worker_spec import TargetSpec
 
@@ -16,7 +16,7 @@ def answer(
     rounds: TargetRounds, spec: TargetSpec, target: Callable[[], Target], topic: str, body: bytes
 ) -> bytes:
     if topic == "status":
-        return msgspec.json.encode(snapshot(rounds, spec, target()))
+        return msgspec.json.encode(snapshot(rounds, target()))
     if topic == "costs":
         return msgspec.json.encode(rounds.remote.measured_costs())
     if topic == "set":

@@ -8,13 +8,12 @@ from spectre_runtime.spec.planner.plan import RoundPlan, Selection
 from spectre_runtime.spec.sources.remote.policy import NO_DRAFTER, WITHOUT_DRAFTER
 from spectre_runtime.spec.sources.remote.source import WAITED_TOO_LONG
 from spectre_runtime.telemetry.snapshot import Drafter, NativeLoad, Snapshot, Speculation, Target
-from spectre_runtime.worker_spec import TargetSpec
 
 _LONG_WAITS = 0.35  # of a round
 _POOR_AGREEMENT = 0.5
 
 
-def snapshot(rounds: TargetRounds, spec: TargetSpec, target: Target) -> Snapshot:
+def snapshot(rounds: TargetRounds, target: Target) -> Snapshot:
     stats, pool = rounds.stats, rounds.drafters
     ends, empty_pools = pool.ends, pool.empty_pools
     is_whole = not any(end.is_out for end in ends) and all(empty_pools.values())

@@ -10,11 +10,11 @@ from spectre_runtime.link.protocol.messages import Work
 from spectre_runtime.link.protocol.target_end import LinkFault
 from spectre_runtime.spec.planner.formulas import critical_rollback_ratio
 from spectre_runtime.spec.round import Round
-from spectre_runtime.telemetry import snapshot
 from spectre_runtime.telemetry.snapshot import (
     RECENT_EVENTS,
     RECENT_ROUNDS,
     Event,
+    RoundRecord,
     Totals,
 )
 from spectre_runtime.tuning import GAMMA_LIMIT
@@ -30,7 +30,7 @@ class RoundStats:
         self.graphs = False
         self.fallbacks: list[str] = []
         self.round_number = 0
-        self.recent: deque[snapshot.Round] = deque(maxlen=RECENT_ROUNDS)
+        self.recent: deque[RoundRecord] = deque(maxlen=RECENT_ROUNDS)
         self.events: deque[Event] = deque(maxlen=RECENT_EVENTS)
         self.measured_at: float | None = None  # the last round with drafts, by the wall clock
         self.t_draft = Average(64)
@@ -94,7 +94,7 @@ class RoundStats:
         totals.seconds.wait += done.wait
         self.round_number += 1
         self.recent.append(
-            snapshot.Round(self.round_number, self.wall_clock(), kind, done.width, batch, tokens)
+            RoundRecord(self.round_number, self.wall_clock(), kind, done.width, batch, tokens)
         )
         with_drafts = batch - drafted.count(0)
         if not with_drafts:

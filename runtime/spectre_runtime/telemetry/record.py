@@ -107,3 +107,8 @@ def held_records(pid: int) -> dict[Path, DeploymentRecord]:
                 if copy.record.supervisor.pid == pid:  # a child holds it too, until its exec
                     records[Path(os.path.realpath(os.fsdecode(copy.folder)))] = copy.record
     return records
+
+
+def is_starting(run_dir: str) -> bool:
+    record = read_record(Path(run_dir))
+    return record is not None and record.phase == "starting"

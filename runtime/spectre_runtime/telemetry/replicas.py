@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spectre_runtime.telemetry import snapshot as structs
-from spectre_runtime.telemetry.snapshot import Drafter, Event, Replica, Round, Snapshot
+from spectre_runtime.telemetry.snapshot import Drafter, Event, Replica, RoundRecord, Snapshot
 
 Part = TypeVar("Part", bound=Struct)
 Rule = Callable[[list], Any]
@@ -102,7 +102,7 @@ def _drafter(links: Sequence[Drafter], replicas: int) -> Drafter:
     )
 
 
-def _rounds(snapshots: Sequence[Snapshot], count: int) -> list[Round]:
+def _rounds(snapshots: Sequence[Snapshot], count: int) -> list[RoundRecord]:
     """Numbered as one sequence, by which a monitor tells the new ones."""
     rounds = sorted((r for each in snapshots for r in each.recent_rounds), key=attrgetter("time"))
     recent = rounds[-structs.RECENT_ROUNDS :]

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from spectre_runtime.link.protocol.breaker import BreakerState
-from spectre_runtime.link.protocol.messages import Load
+from spectre_runtime.link.protocol.messages import DrafterLoad
 from spectre_runtime.tuning import ROUND_KINDS, Compression, Mode, RoundKind, Tuning
 
 SCHEMA = 1
@@ -26,7 +26,7 @@ class Event(Struct, frozen=True):
     text: str
 
 
-class Round(Struct, frozen=True, array_like=True):
+class RoundRecord(Struct, frozen=True, array_like=True):
     number: int  # counts every round since the start
     time: float
     kind: RoundKind
@@ -70,7 +70,7 @@ class NativeLoad(Struct, kw_only=True):
     time_share: float | None = None  # of the last RATE_WINDOW_S, 0 to 1
 
     @classmethod
-    def of(cls, load: Load) -> "NativeLoad":
+    def of(cls, load: DrafterLoad) -> "NativeLoad":
         return cls(**{name: getattr(load, f"native_{name}") for name in cls.__struct_fields__})
 
 
@@ -200,7 +200,7 @@ def _add(one: Any, other: Any, sign: int) -> Any:
     return one + sign * other
 
 
-class Device(Struct, kw_only=True):
+class DeviceLoad(Struct, kw_only=True):
     kind: Literal["gpu", "cpu"]
     name: str
     roles: list[str] = []  # target, drafter
@@ -222,9 +222,9 @@ class Snapshot(Struct, kw_only=True):
     endpoints: list[str] = []  # given at start or attached since; a name may have several drafters
     speculation: Speculation
     totals: Totals = field(default_factory=Totals)
-    recent_rounds: list[Round] = []  # oldest first
+    recent_rounds: list[RoundRecord] = []  # oldest first
     events: list[Event] = []  # oldest first
-    devices: list[Device] = []
+    devices: list[DeviceLoad] = []
     replicas: list[Replica] = []  # by rank, if there are several; all else is for all together
 
     @property

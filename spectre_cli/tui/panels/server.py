@@ -6,7 +6,7 @@ from spectre_cli.tui.charts import bars, meter
 from spectre_cli.tui.lines import GAP, Body, Line, muted, text
 from spectre_cli.tui.palette import ACCENT, BAD, BOLD, DRAFT, MUTED, WARN
 from spectre_cli.tui.view import View
-from spectre_runtime.telemetry.snapshot import Device
+from spectre_runtime.telemetry.snapshot import DeviceLoad
 
 CARD_WIDTH = 24
 EVENT_STYLES = {"breaker": WARN, "restart": BAD, "settings": ACCENT}
@@ -29,7 +29,7 @@ def devices(view: View, width: int, height: int) -> Body:
     return Body(lines)
 
 
-def _card(view: View, device: Device, width: int, height: int) -> list[Line]:
+def _card(view: View, device: DeviceLoad, width: int, height: int) -> list[Line]:
     style = ACCENT if "target" in device.roles else DRAFT
     name = text("+".join(device.roles), style + BOLD) + muted(f" {device.name}")
     load = text(f" {percent(device.load):>4}", BOLD)

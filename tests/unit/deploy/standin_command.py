@@ -47,7 +47,7 @@ def worker(role, port, folder):
 
 
 def plan(settings, roles):
-    taken, folder = ports.promised_ports(), runs.new_run_folder()
+    taken, folder = ports.planned_ports(), runs.new_run_folder()
     first = ports.require_port(settings.host, settings.port, taken, "--port")
     numbers = (first, ports.next_free_port(settings.host, first + 1, taken))
     short = runs.short_name(folder)

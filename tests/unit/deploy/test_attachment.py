@@ -60,7 +60,7 @@ class IdleTarget:
         if not self.is_paused:
             self.membership.apply()
             self.rounds.drafters.exchange(idle=True)
-        return snapshot(self.rounds, self.spec, Target(model="made up"))
+        return snapshot(self.rounds, Target(model="made up"))
 
     def close(self):
         self.link.close()

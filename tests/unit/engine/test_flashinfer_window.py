@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 from sglang.srt.layers.attention.flashinfer_backend import FlashInferIndicesUpdaterPrefill
 
-from spectre_runtime.engine.sglang_api.seams import Seam
+from spectre_runtime.engine.seams import Seam
 from spectre_runtime.engine.target.algorithm import ChainVerifyInput
 from spectre_runtime.engine.target.flashinfer_window import HOOKS
 

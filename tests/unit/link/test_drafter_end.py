@@ -5,9 +5,9 @@ from spectre_runtime.link.protocol import wire
 from spectre_runtime.link.protocol.drafter_end import MAX_TARGETS, DrafterEnd
 from spectre_runtime.link.protocol.messages import (
     Device,
+    DrafterLoad,
     Hello,
     Identity,
-    Load,
     Order,
     Refusal,
     Release,
@@ -19,7 +19,7 @@ from spectre_runtime.link.protocol.messages import (
 def drafter(*targets, kv_cap=10_000, vocabulary=VOCABULARY, express=False):
     model = MadeUpDrafter(0.8, lambda *_: 0.001, kv_cap=kv_cap)
     identity = Identity(1, "m", "", Device("node", ()), 1000, 256, express=express)
-    end = DrafterEnd(model, identity, "same", Load)
+    end = DrafterEnd(model, identity, "same", DrafterLoad)
     for target in targets:
         tell(end, target, Hello("same", vocabulary, 0, []))
     return end, model

@@ -10,11 +10,11 @@ from spectre_runtime.link.protocol.messages import (
     Chain,
     Device,
     Draft,
+    DrafterLoad,
     Drafts,
     ExpressDrafts,
     Hello,
     Identity,
-    Load,
     Order,
     Refusal,
     Release,
@@ -34,7 +34,7 @@ TO_DRAFTER = [
     Accepted(5, [1, 4], [600, 70_000]),
 ]
 TO_TARGET = [
-    Welcome(Identity(1, "model", "url", Device("node", ("cpu0",)), 2048, 256), Load()),
+    Welcome(Identity(1, "model", "url", Device("node", ("cpu0",)), 2048, 256), DrafterLoad()),
     Refusal("no"),
     Drafts(4, Stage.DONE, [Draft(1, 3, [Chain([8, 9], [9, 2])])], [2], [3], Work([(1, 0.02)])),
     ExpressDrafts(5, [[8, 9], [600, 7]], 0.004),

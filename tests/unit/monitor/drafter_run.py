@@ -2,14 +2,16 @@
 
 import time
 
-from spectre_runtime.link.protocol.messages import Hello, Load, TargetIdentity
+from spectre_runtime.link.protocol.messages import DrafterLoad, Hello, TargetIdentity
 from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot, DraftLoad
 from spectre_runtime.telemetry.drafter.stats import DrafterStats
 from spectre_runtime.telemetry.window import Window
 from tests.unit.link.test_drafter_end import VOCABULARY, asking, drafter, tell, work
 
 NAMED = TargetIdentity("Qwen/Qwen3-32B", "http://127.0.0.1:30000", "node-7", replica=1)
-LOAD = Load(native_running=3, native_tokens_per_s=120.0, draft_kv_tokens=24, draft_time_share=0.25)
+LOAD = DrafterLoad(
+    native_running=3, native_tokens_per_s=120.0, draft_kv_tokens=24, draft_time_share=0.25
+)
 
 
 class Served:

@@ -9,10 +9,10 @@ import psutil
 import pynvml
 import pytest
 
-from spectre_runtime.telemetry.devices import reader as devices
-from spectre_runtime.telemetry.devices.reader import DeviceSampler, name_cores
+from spectre_runtime.telemetry import device_load as devices
+from spectre_runtime.telemetry.device_load import DeviceSampler, name_cores
 from spectre_runtime.telemetry.record import Process, WorkerRecord
-from spectre_runtime.telemetry.snapshot import Device
+from spectre_runtime.telemetry.snapshot import DeviceLoad
 
 
 def worker(role, **placement):
@@ -60,7 +60,7 @@ def test_without_nvml_values_are_unknown(monkeypatch):
 
     monkeypatch.setattr(pynvml, "nvmlInit", missing)
     found = DeviceSampler().sample([worker("target", gpus=["GPU-a"])])
-    assert found == [Device(kind="gpu", name="GPU-a", roles=["target"])]
+    assert found == [DeviceLoad(kind="gpu", name="GPU-a", roles=["target"])]
 
 
 def test_a_hung_gpu_holds_nobody_up_and_is_asked_once(nvml, monkeypatch):

@@ -8,7 +8,14 @@ from spectre_cli.tui.charts import ChartLine, bars, line_chart
 from spectre_cli.tui.layout import PANELS
 from spectre_cli.tui.palette import GOOD
 from spectre_cli.tui.view import Controls, View
-from spectre_runtime.telemetry.snapshot import Device, Drafter, Event, Snapshot, Speculation, Target
+from spectre_runtime.telemetry.snapshot import (
+    DeviceLoad,
+    Drafter,
+    Event,
+    Snapshot,
+    Speculation,
+    Target,
+)
 from tests.unit.monitor.real_run import LARGE, SMALL, changed, history_of, screen, snapshots
 
 UNKNOWN = Snapshot(
@@ -17,7 +24,7 @@ UNKNOWN = Snapshot(
     target=Target(model="m"),
     speculation=Speculation(mode="auto", gamma=4),
     drafters=[Drafter(endpoint="tcp://127.0.0.1:5555")],
-    devices=[Device(kind="gpu", name="GPU-1")],
+    devices=[DeviceLoad(kind="gpu", name="GPU-1")],
 )
 
 
@@ -27,7 +34,7 @@ def last(**changes):
 
 def crowded():
     gpus = [
-        Device(kind="gpu", name=f"GPU {n} H200", roles=["target"], load=0.9, power_w=612.0)
+        DeviceLoad(kind="gpu", name=f"GPU {n} H200", roles=["target"], load=0.9, power_w=612.0)
         for n in range(9)
     ]
     drafters = [changed(last().drafters[0], model=f"小模型-{n}") for n in range(5)]

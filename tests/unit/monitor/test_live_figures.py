@@ -9,7 +9,6 @@ from spectre_cli.reports.status import show_status
 from spectre_runtime.spec import report
 from spectre_runtime.telemetry import snapshot
 from spectre_runtime.tuning import MODES, Tuning
-from spectre_runtime.worker_spec import TargetSpec
 from tests.unit.monitor.real_run import LARGE, SMALL, screen
 from tests.unit.monitor.test_metrics import scrape
 
@@ -33,12 +32,8 @@ def run(target, rounds, mode=None):
 
 
 def look(target):
-    endpoints = tuple(map(str, range(len(target.network.drafters))))
-    spec = TargetSpec(
-        model="m", device="cpu", run_dir="", tokenizer_fingerprint="", draft_endpoints=endpoints
-    )
     load = snapshot.Target(model="m", running=len(target.running), ttft_ms=123, tpot_ms=45)
-    return report.snapshot(target.rounds, spec, load)
+    return report.snapshot(target.rounds, load)
 
 
 @pytest.fixture

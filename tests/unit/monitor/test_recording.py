@@ -5,7 +5,7 @@ from spectre_cli.tui import history
 from spectre_cli.tui.replay import ReplayFeed
 from spectre_runtime.errors import SpectreError, UsageError
 from spectre_runtime.telemetry.recording import MAX_LINE_CHARS, Recording, RecordingWriter
-from spectre_runtime.telemetry.snapshot import Event, Round
+from spectre_runtime.telemetry.snapshot import Event, RoundRecord
 from tests.unit.monitor.real_run import RUN, changed, history_of, snapshots
 
 LINES = RUN.read_text(encoding="utf-8").splitlines(keepends=True)[:6]
@@ -26,7 +26,7 @@ def record(path, shown):
 
 
 def with_rounds(numbers, **changes):
-    rounds = [Round(number, 0.0, "plain", 1, 1, 1) for number in numbers]
+    rounds = [RoundRecord(number, 0.0, "plain", 1, 1, 1) for number in numbers]
     return changed(snapshots()[-1], recent_rounds=rounds, **changes)
 
 

@@ -9,7 +9,7 @@ import pytest
 from spectre_runtime.consoles import Consoles, read_local_status
 from spectre_runtime.link.transport import control
 from spectre_runtime.telemetry.replicas import merge
-from spectre_runtime.telemetry.snapshot import Event, Round, Totals
+from spectre_runtime.telemetry.snapshot import Event, RoundRecord, Totals
 from tests.unit.monitor.real_run import changed, history_of, screen, snapshots, until
 from tests.unit.monitor.test_metrics import scrape
 
@@ -42,7 +42,7 @@ def test_a_shared_drafter_is_listed_once_with_its_worst_link_and_its_own_load():
 
 def test_a_monitor_sees_each_round_of_each_replica_once():
     def after(*times):
-        rounds = [Round(n, time, "plain", 1, 1, 1) for n, time in enumerate(times, 1)]
+        rounds = [RoundRecord(n, time, "plain", 1, 1, 1) for n, time in enumerate(times, 1)]
         return changed(WELL, recent_rounds=rounds, totals=Totals(rounds={"plain": len(times)}))
 
     polls = [merged(after(1, 3), after(2)), merged(after(1, 3, 6), after(2, 4, 5))]

@@ -17,7 +17,7 @@ from benchmarks.simulation.hardware import HOST, LINK_S, TARGETS, GpuModel, smal
 from benchmarks.simulation.language import VOCABULARY, plain_answer
 from benchmarks.simulation.network import Drafter, Network
 from benchmarks.simulation.overlap import OverlappedTarget
-from spectre_runtime.link.protocol.messages import Hello, Load, Welcome
+from spectre_runtime.link.protocol.messages import DrafterLoad, Hello, Welcome
 from spectre_runtime.spec.assembly import build_membership
 from spectre_runtime.spec.report import snapshot
 from spectre_runtime.spec.sources.remote.membership import MAX_LINKS
@@ -42,7 +42,7 @@ def target_with(drafters, mode="ordinary"):
 
 
 def status(target):
-    return snapshot(target.rounds, target.spec, Target(model="made up"))
+    return snapshot(target.rounds, Target(model="made up"))
 
 
 def run(target, seconds, membership=None):
@@ -179,7 +179,7 @@ def test_a_pool_beyond_the_limit_is_cut_and_reported(pooled):
 
 
 def report(target, number, **load):
-    target.network.drafters[number].end._load = lambda: Load(**load)
+    target.network.drafters[number].end._load = lambda: DrafterLoad(**load)
 
 
 def test_many_quick_native_requests_weigh_less_than_a_few_slow_ones():

@@ -13,7 +13,7 @@ from spectre_runtime.deploy.doctor.toolchain import Finding
 from spectre_runtime.deploy.engine_process import REINSTALL, ask_engine
 from spectre_runtime.deploy.models import hub
 from spectre_runtime.deploy.models.files import open_model
-from spectre_runtime.deploy.models.heads import Head
+from spectre_runtime.deploy.models.heads import HeadCheckpoint
 from spectre_runtime.deploy.placement.cpu import memory_warning
 from spectre_runtime.deploy.placement.node import Node
 from spectre_runtime.deploy.planning.model_choice import choose_models
@@ -147,7 +147,7 @@ def _model(node: Node, name: str) -> Iterator[Finding]:
     yield Finding("model", "ok", f"{model.name}, {where}")
 
 
-def _placement(node: Node, settings: UpSettings, head: Head | None) -> Iterator[Finding]:
+def _placement(node: Node, settings: UpSettings, head: HeadCheckpoint | None) -> Iterator[Finding]:
     models, _ = read_pair(settings)
     places = place_pair(node, settings, models, head)
     for model, place in zip(models, places, strict=True):

@@ -18,7 +18,7 @@ _MULTI_LAYER = ("GigaChat35", "MiMoV2", "Step3p5", "Step3p7")
 
 
 @dataclass(frozen=True)
-class Head:
+class HeadCheckpoint:
     algorithm: HeadAlgorithm
     model: Model
     is_bundled: bool
@@ -49,11 +49,13 @@ class Head:
         )
 
 
-def open_head(target: Model, name: str, algorithm: HeadAlgorithm | None, steps: int | None) -> Head:
+def open_head(
+    target: Model, name: str, algorithm: HeadAlgorithm | None, steps: int | None
+) -> HeadCheckpoint:
     model = target if name == target.name else open_model(name, needs_tokenizer=False)
     is_target, made_for = model.folder == target.folder, _made_for(model.architecture)
     algorithm = algorithm or ("EAGLE" if is_target else made_for)
-    head = Head(algorithm, model, is_target and algorithm == "EAGLE", steps)
+    head = HeadCheckpoint(algorithm, model, is_target and algorithm == "EAGLE", steps)
     if algorithm == "EAGLE" and made_for == "STANDALONE":
         if not holds_mtp(model):
             raise UsageError(
@@ -87,7 +89,7 @@ def _made_for(shape: Architecture) -> HeadAlgorithm:
     return "EAGLE" if re.search("Eagle|NextN|MTP", shape.classes[0]) else "STANDALONE"
 
 
-def _mismatch(target: Model, head: Head) -> str | None:
+def _mismatch(target: Model, head: HeadCheckpoint) -> str | None:
     ours, its = target.architecture, head.model.architecture
     is_standalone = head.algorithm == "STANDALONE"
     remedy = "Use --draft instead" if is_standalone else "Use a head trained for this target"

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from spectre_runtime.deploy.models.architecture import Architecture
 from spectre_runtime.deploy.models.files import Model
-from spectre_runtime.deploy.models.heads import Head
+from spectre_runtime.deploy.models.heads import HeadCheckpoint
 from spectre_runtime.deploy.models.layers import GATED_DELTA
 from spectre_runtime.deploy.placement import adapters
 from spectre_runtime.deploy.sglang_args.flags import SglangFlags
@@ -38,7 +38,7 @@ class Footprint:
     window_share: float  # of the pool's tokens, those that window layers have room for
     state_bytes: int  # of one recurrent state
     overlap: bool  # whether SGLang's overlap scheduler runs
-    head: Head | None = None  # whose weights and KV are in `weights` and `kv_token`
+    head: HeadCheckpoint | None = None  # whose weights and KV are in `weights` and `kv_token`
     arguments: tuple[str, ...] = ()  # what the server must be told. They are in `flags` too.
     state_pool_bytes: int = 0  # of all states and their scratch, once the requests are decided
     requests: int | None = None  # how many its states let it serve at once, or draft for
@@ -92,7 +92,7 @@ def footprint(
     context_length: int | None = None,
     verify_widths: Sequence[int] = (),
     overlap: bool | None = None,
-    head: Head | None = None,
+    head: HeadCheckpoint | None = None,
 ) -> Footprint:
     """A target has `verify_widths`, and a drafter has none."""
     shape, flags = model.architecture, SglangFlags(arguments)
@@ -151,7 +151,7 @@ def _kv_width(flags: SglangFlags, width: int, *by_precedence: str) -> int:
     return 1 if "fp8" in next(filter(None, map(flags.text, by_precedence)), "") else width
 
 
-def _head_weight_bytes(head: Head, device: str, flags: SglangFlags, width: int) -> float:
+def _head_weight_bytes(head: HeadCheckpoint, device: str, flags: SglangFlags, width: int) -> float:
     """Only a STANDALONE model keeps embeddings of its own."""
     model, shape = head.model, head.model.architecture
     quantise_as = _quantisation(flags, "--speculative-draft-model-quantization", "--quantization")
@@ -165,7 +165,9 @@ def _head_weight_bytes(head: Head, device: str, flags: SglangFlags, width: int) 
     return width * (shape.linear_parameters * head.layers / shape.layers + inputs_and_outputs)
 
 
-def _head_kv_bytes(target: Architecture, head: Head, flags: SglangFlags, width: int) -> int:
+def _head_kv_bytes(
+    target: Architecture, head: HeadCheckpoint, flags: SglangFlags, width: int
+) -> int:
     """SGLang sizes the pool as if the head's layers were the target's."""
     values = head.layers * max(target.layer_kv_values, head.model.architecture.layer_kv_values)
     return values * _kv_width(

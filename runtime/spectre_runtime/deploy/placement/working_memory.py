@@ -3,7 +3,7 @@
 It is SGLang 0.5.23's own reserve for a plain server, and what speculation allocates on top.
 """
 
-from spectre_runtime.deploy.models.heads import Head
+from spectre_runtime.deploy.models.heads import HeadCheckpoint
 from spectre_runtime.deploy.placement.footprint import Footprint
 from spectre_runtime.deploy.placement.node import Gpu
 from spectre_runtime.deploy.placement.server_options import ServerOptions
@@ -102,7 +102,7 @@ def _verify_widths(model: Footprint, tp: int, options: ServerOptions) -> float:
     return total + 4 * most_tokens * model.architecture.vocabulary
 
 
-def _head(model: Footprint, head: Head, tp: int, options: ServerOptions) -> float:
+def _head(model: Footprint, head: HeadCheckpoint, tp: int, options: ServerOptions) -> float:
     """A backend and graphs to take in each width of pass, and to draft each depth beyond 1.
 
     The target's passes also keep their hidden states for it, in a prefill and in each graph.

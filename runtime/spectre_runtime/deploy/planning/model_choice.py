@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from spectre_runtime.deploy.models.families import is_auto, usual_drafter
 from spectre_runtime.deploy.models.files import Model, tensor_names
-from spectre_runtime.deploy.models.heads import Head, holds_mtp, open_head
+from spectre_runtime.deploy.models.heads import HeadCheckpoint, holds_mtp, open_head
 from spectre_runtime.deploy.models.names import with_revision
 from spectre_runtime.deploy.placement.demand import choose_device
 from spectre_runtime.deploy.placement.node import Node
@@ -32,7 +32,7 @@ _DRAFTER_MODES = ("hybrid", "ordinary", "parallel")
 
 class Choice(NamedTuple):
     settings: UpSettings  # which name each model in full
-    head: Head | None
+    head: HeadCheckpoint | None
     notes: list[str]
 
 
@@ -91,7 +91,7 @@ def _alone(settings: UpSettings) -> UpSettings:
 
 
 def _with_usual_drafter(
-    node: Node, settings: UpSettings, target: Model, head: Head | None, notes: list[str]
+    node: Node, settings: UpSettings, target: Model, head: HeadCheckpoint | None, notes: list[str]
 ) -> tuple[UpSettings, bool]:
     """Also whether that drafter would share a GPU with the target."""
     why = "No smaller model with its tokenizer is known that would be fast enough."
@@ -108,7 +108,7 @@ def _with_usual_drafter(
 
 def _automatic_head(
     node: Node, settings: UpSettings, target: Model, name: str, steps: int | None
-) -> Head:
+) -> HeadCheckpoint:
     """Raises wherever a start with it might fail, since nobody asked for it."""
     head = open_head(target, name, None, steps)
     if obstacle := _untried(node, settings, target, head):
@@ -118,7 +118,7 @@ def _automatic_head(
     return head
 
 
-def _untried(node: Node, settings: UpSettings, target: Model, head: Head) -> str | None:
+def _untried(node: Node, settings: UpSettings, target: Model, head: HeadCheckpoint) -> str | None:
     shape, flags = target.architecture, SglangFlags(settings.target_args)
     if found := flags.matching(_UNTRIED_WITH_HEAD):
         return ", ".join(found)

@@ -9,7 +9,7 @@ import msgspec
 
 from spectre_runtime.deploy.models.architecture import unsupported_model
 from spectre_runtime.deploy.models.files import Model, open_model
-from spectre_runtime.deploy.models.heads import Head
+from spectre_runtime.deploy.models.heads import HeadCheckpoint
 from spectre_runtime.deploy.models.vocabulary import check_pair, read_vocabulary
 from spectre_runtime.deploy.placement.cpu import place_on_cpu
 from spectre_runtime.deploy.placement.demand import Demand, Placement, choose_device
@@ -60,13 +60,13 @@ def open_supported(name: str, as_target: bool = False) -> Model:
 
 
 def place_pair(
-    node: Node, settings: UpSettings, models: Sequence[Model], head: Head | None = None
+    node: Node, settings: UpSettings, models: Sequence[Model], head: HeadCheckpoint | None = None
 ) -> list[Placement]:
     return place_with_max_gamma(node, settings, models, head).places
 
 
 def place_with_max_gamma(
-    node: Node, settings: UpSettings, models: Sequence[Model], head: Head | None
+    node: Node, settings: UpSettings, models: Sequence[Model], head: HeadCheckpoint | None
 ) -> PlacedPair:
     device = choose_device(node, settings)
     target, gamma = models[0], settings.tuning().gamma
@@ -100,7 +100,7 @@ def setup_key(
     settings: UpSettings,
     models: Sequence[Model],
     places: Sequence[Placement],
-    head: Head | None,
+    head: HeadCheckpoint | None,
 ) -> str:
     """Equal for two starts whose measured costs should be equal."""
     facts: list[object] = [

@@ -120,7 +120,7 @@ def plan_drafter(
     listen = link_address(settings.listen, "--listen", protected=protected)
     node = node or this_node()
     toolchain = _check_start(settings, node)
-    taken = ports.promised_ports()
+    taken = ports.planned_ports()
     check_listenable(
         listen, taken | {ports.require_port(settings.host, settings.port, taken, "--port")}
     )

@@ -22,7 +22,7 @@ def http_url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def promised_ports() -> set[int]:
+def planned_ports() -> set[int]:
     """Those of other deployments, whose servers may be loading and not listening yet."""
     workers = [worker for run in live_runs() for worker in run.record.workers]
     addresses = [address for w in workers for address in (w.url, w.endpoint) if address]
@@ -32,7 +32,7 @@ def promised_ports() -> set[int]:
 def choose_ports(settings: UpSettings, draft_host: str, is_assumed: bool) -> list[int]:
     """The target's, then each local drafter's. On an assumed node every port is free."""
     host, other = (None, None) if is_assumed else (settings.host, draft_host)
-    taken = set() if is_assumed else promised_ports()
+    taken = set() if is_assumed else planned_ports()
     ports = [require_port(host, settings.port, taken, "--port")]
     if settings.draft and settings.draft_port:
         if settings.draft_port == settings.port:

@@ -14,7 +14,7 @@ OURS = TARGET + DRAFTER
 ALL = OURS + BORROWED
 
 
-class Refusal(NamedTuple):
+class Unsupported(NamedTuple):
     feature: str
     flags: str  # patterns, as `matches` takes them
     roles: tuple[str, ...]
@@ -23,44 +23,46 @@ class Refusal(NamedTuple):
     remedy: str = ", or serve with plain SGLang"
 
 
-def _by_sglang(feature: str, flags: str) -> Refusal:
+def _by_sglang(feature: str, flags: str) -> Unsupported:
     """SGLang refuses these in a server that speculates with a plugin's algorithm."""
-    return Refusal(feature, flags, TARGET, sentence="SGLang refuses {feature} under speculation")
+    return Unsupported(
+        feature, flags, TARGET, sentence="SGLang refuses {feature} under speculation"
+    )
 
 
-def _in_drafter(feature: str, flags: str) -> Refusal:
+def _in_drafter(feature: str, flags: str) -> Unsupported:
     sentence = "spectre does not support {feature} for a drafter"
-    return Refusal(feature, flags, DRAFTER + BORROWED, sentence=sentence, remedy="")
+    return Unsupported(feature, flags, DRAFTER + BORROWED, sentence=sentence, remedy="")
 
 
-def _on_cpu(feature: str, flags: str) -> Refusal:
-    return Refusal(feature, flags, OURS, "cpu", "SGLang needs a GPU for {feature}", remedy="")
+def _on_cpu(feature: str, flags: str) -> Unsupported:
+    return Unsupported(feature, flags, OURS, "cpu", "SGLang needs a GPU for {feature}", remedy="")
 
 
-def _recurrent(feature: str, flags: str, roles: tuple[str, ...]) -> Refusal:
-    return Refusal(feature, flags, roles, "recurrent", "Recurrent states rule out {feature}")
+def _recurrent(feature: str, flags: str, roles: tuple[str, ...]) -> Unsupported:
+    return Unsupported(feature, flags, roles, "recurrent", "Recurrent states rule out {feature}")
 
 
-def _managed(setting: str, flags: str, roles: tuple[str, ...] = OURS) -> Refusal:
+def _managed(setting: str, flags: str, roles: tuple[str, ...] = OURS) -> Unsupported:
     """Placement, probes or the check of the tokenizers depend on these."""
     remedy = f", and use spectre's own {setting}"
-    return Refusal(setting, flags, roles, sentence="spectre sets this itself", remedy=remedy)
+    return Unsupported(setting, flags, roles, sentence="spectre sets this itself", remedy=remedy)
 
 
-def _algorithm(name: str, flags: str = "") -> Refusal:
+def _algorithm(name: str, flags: str = "") -> Unsupported:
     remedy = ", and name an EAGLE, EAGLE-3 or MTP head with --head, or serve with plain SGLang"
-    return Refusal(name, f"--speculative-algorithm={name} {flags}", TARGET, remedy=remedy)
+    return Unsupported(name, f"--speculative-algorithm={name} {flags}", TARGET, remedy=remedy)
 
 
-def _with_head(feature: str, flags: str, when: str = "head") -> Refusal:
+def _with_head(feature: str, flags: str, when: str = "head") -> Unsupported:
     sentence = "SGLang cannot run this head with {feature}"
-    return Refusal(feature, flags, TARGET, when, sentence, ", or use --head off")
+    return Unsupported(feature, flags, TARGET, when, sentence, ", or use --head off")
 
 
 _HEAD_BACKENDS = "flashinfer|triton|fa3|fa4|flashmla|trtllm_mha|trtllm_mla|cutedsl_mla|dsa|nsa"
 
 REFUSALS = (
-    Refusal(
+    Unsupported(
         "another speculative algorithm",
         "--speculative-algorithm --speculative-*",
         DRAFTER + BORROWED,
@@ -69,7 +71,7 @@ REFUSALS = (
     _algorithm("DSPARK", "--speculative-dspark-*"),
     _algorithm("UNO", "--uno-*"),
     _algorithm("FROZEN_KV_MTP"),
-    Refusal("multi-layer EAGLE", "--enable-multi-layer-eagle", TARGET),
+    Unsupported("multi-layer EAGLE", "--enable-multi-layer-eagle", TARGET),
     _with_head(
         "that attention backend",
         " ".join(
@@ -77,22 +79,24 @@ REFUSALS = (
         ),
     ),
     _with_head("LoRA adapters", "--enable-lora --lora-paths", when="STANDALONE"),
-    Refusal("decoupled speculation", "--decoupled-spec-*", OURS),
-    Refusal("prefill/decode disaggregation", "--disaggregation-mode!=null --disaggregation-*", ALL),
-    Refusal("prefill/decode multiplexing", "--enable-pdmux", ALL),
-    Refusal("an encoder alone", "--encoder-only", ALL),
-    Refusal("pipeline parallelism", "--pp-size!=1", ALL),
-    Refusal("DP attention", "--enable-dp-attention* --attn-dp-size!=1", OURS),
-    Refusal("context parallelism", "--attn-cp-size!=1 --dcp-size!=1 --enable-prefill-cp", OURS),
-    Refusal("several nodes", "--nnodes!=1 --use-ray", ALL),
-    Refusal("watermarking", "--enable-watermark --watermark-*", OURS),
-    Refusal("several tokenizer workers", "--tokenizer-worker-num!=1", ALL),
-    Refusal("gRPC", "--grpc-mode --smg-grpc-mode --grpc-*", ALL),
-    Refusal("embedding or diffusion models", "--is-embedding --dllm-algorithm --dllm-*", ALL),
-    Refusal("TLS in the worker", "--ssl-*", OURS, remedy=", and end TLS at a proxy"),
+    Unsupported("decoupled speculation", "--decoupled-spec-*", OURS),
+    Unsupported(
+        "prefill/decode disaggregation", "--disaggregation-mode!=null --disaggregation-*", ALL
+    ),
+    Unsupported("prefill/decode multiplexing", "--enable-pdmux", ALL),
+    Unsupported("an encoder alone", "--encoder-only", ALL),
+    Unsupported("pipeline parallelism", "--pp-size!=1", ALL),
+    Unsupported("DP attention", "--enable-dp-attention* --attn-dp-size!=1", OURS),
+    Unsupported("context parallelism", "--attn-cp-size!=1 --dcp-size!=1 --enable-prefill-cp", OURS),
+    Unsupported("several nodes", "--nnodes!=1 --use-ray", ALL),
+    Unsupported("watermarking", "--enable-watermark --watermark-*", OURS),
+    Unsupported("several tokenizer workers", "--tokenizer-worker-num!=1", ALL),
+    Unsupported("gRPC", "--grpc-mode --smg-grpc-mode --grpc-*", ALL),
+    Unsupported("embedding or diffusion models", "--is-embedding --dllm-algorithm --dllm-*", ALL),
+    Unsupported("TLS in the worker", "--ssl-*", OURS, remedy=", and end TLS at a proxy"),
     # These two keep state that assumes one token a step.
-    Refusal("hierarchical sparse attention", "--enable-hisparse", TARGET),
-    Refusal("two-batch overlap", "--enable-two-batch-overlap", TARGET),
+    Unsupported("hierarchical sparse attention", "--enable-hisparse", TARGET),
+    Unsupported("two-batch overlap", "--enable-two-batch-overlap", TARGET),
     _in_drafter("data parallelism", "--dp-size!=1"),
     _in_drafter("tensor parallelism", "--tp-size!=1"),
     _in_drafter("LoRA adapters", "--enable-lora --lora-paths --enable-lora* --lora-* --max-lora*"),
@@ -127,7 +131,7 @@ REFUSALS = (
 
 def refused(
     given: Mapping[str, Sequence[str]], role: str, when: Collection[str] = ("always",)
-) -> Iterator[tuple[Refusal, str]]:
+) -> Iterator[tuple[Unsupported, str]]:
     """Each refusal that applies to these flags and their values, with the flags that it names."""
     for refusal in REFUSALS:
         applies = role in refusal.roles and refusal.when in when

@@ -7,7 +7,7 @@ import torch
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from torch.overrides import TorchFunctionMode
 
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 
 
 class _Unpinned(TorchFunctionMode):

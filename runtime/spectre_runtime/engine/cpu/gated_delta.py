@@ -16,7 +16,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from torch import Tensor
 from torch.nn.functional import conv1d, rms_norm, silu, softplus
 
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 
 _NORM_FLOOR = 1e-6
 _CHUNK = 64  # tokens of a prefill that are solved for at once

@@ -9,7 +9,7 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.speculative.draft_utils import DraftBackendFactory
 
 from spectre_runtime.engine.cpu.attention import CpuAttention
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.engine.startup.arguments import CPU_ATTENTION
 
 

@@ -20,7 +20,7 @@ from sglang.srt.server_args import ServerArgs
 
 from spectre_runtime.engine.cpu import tokenizer, weights
 from spectre_runtime.engine.cpu.attention import CpuAttention
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.engine.startup.arguments import CPU_ATTENTION
 
 _LISTEN_TIMEOUT_S = 10

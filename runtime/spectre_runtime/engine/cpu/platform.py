@@ -10,9 +10,9 @@ from sglang.srt.platforms.interface import SRTPlatform
 from torch import Tensor
 
 from spectre_runtime.engine.cpu.process import pin_scheduler
-from spectre_runtime.engine.sglang_api.hook_registry import install_hooks
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.engine.startup.arguments import ALGORITHM, CPU_ATTENTION
+from spectre_runtime.engine.startup.hook_registry import install_hooks
 from spectre_runtime.worker_spec import HeadAlgorithm
 
 

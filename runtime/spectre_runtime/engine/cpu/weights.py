@@ -9,7 +9,7 @@ from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWei
 from spectre_runtime.engine.cpu.decoder import install_fast_forward, restore_forward
 from spectre_runtime.engine.cpu.int8 import int8_copy
 from spectre_runtime.engine.cpu.packing import pack_model, unpack_model
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.worker_spec import DrafterSpec, current_spec
 
 

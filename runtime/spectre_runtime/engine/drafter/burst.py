@@ -9,7 +9,7 @@ from operator import add, gt, itemgetter
 import numpy
 import torch
 
-from spectre_runtime.engine.drafter.kv import DraftSequence
+from spectre_runtime.engine.drafter.kv import KvSequence
 from spectre_runtime.engine.drafter.step_graphs import (
     COLUMNS,
     MAX_BURST_STEPS,
@@ -83,7 +83,7 @@ class BurstRunner:
         return _guesses(fetched), seconds
 
 
-class PreparedBurst:
+class ExpressBurst:
     """A burst that lacks only the outcome of the target's pass.
 
     Each sequence has two rows. The first feeds the target's own token, wherever the run ends. The
@@ -97,7 +97,7 @@ class PreparedBurst:
         on_stream: Callable[[], AbstractContextManager[None]],
         overlapped_work: Callable[[], None],
         vocabulary: int,
-        caches: Sequence[DraftSequence],
+        caches: Sequence[KvSequence],
         committed: Sequence[int],
         unfed: Sequence[int],
         steps: int,

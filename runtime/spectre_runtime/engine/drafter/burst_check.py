@@ -6,7 +6,7 @@ from random import Random
 import torch
 from sglang.srt.model_executor.model_runner import ModelRunner
 
-from spectre_runtime.engine.drafter.burst import BurstRunner, PreparedBurst
+from spectre_runtime.engine.drafter.burst import BurstRunner, ExpressBurst
 from spectre_runtime.engine.drafter.kv import DraftKvCache
 from spectre_runtime.engine.startup.fast_paths import mismatch
 from spectre_runtime.link.protocol.model import Guess
@@ -43,7 +43,7 @@ def check_bursts(runner: ModelRunner, kv: DraftKvCache, bursts: BurstRunner) -> 
             # An express burst, after one request's last draft was accepted and another's was not.
             new = [random.choices(ids, k=2 - number) for number in range(count)]
             unfed, cached_lens = [tokens[0] for tokens in new], cached_lens[:count]
-            burst = PreparedBurst(
+            burst = ExpressBurst(
                 bursts,
                 nullcontext,
                 lambda: None,

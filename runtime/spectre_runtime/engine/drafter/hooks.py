@@ -9,7 +9,7 @@ from sglang.srt.managers.scheduler import Scheduler
 
 from spectre_runtime.engine.drafter import status, window_heads
 from spectre_runtime.engine.drafter.service import DraftService
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.link.transport.control import ask_to_drain
 from spectre_runtime.worker_spec import DrafterSpec, current_spec
 

@@ -23,7 +23,7 @@ _GROWTH_TOKENS = 32
 
 
 @dataclass(eq=False, slots=True)
-class DraftSequence:
+class KvSequence:
     row: int
     length: int = 0  # tokens whose KV is held
     borrowed_pages: int = 0  # leading pages that belong to the parent
@@ -53,14 +53,14 @@ class DraftKvCache:
         self.held_tokens = 0
         self.held_states = 0
 
-    def open(self) -> DraftSequence | None:
+    def open(self) -> KvSequence | None:
         rows = self._request_table.alloc_rows(1) if self.held_rows < self.max_held_rows else None
         if not rows:
             return None
         self.held_rows += 1
-        return DraftSequence(rows[0])
+        return KvSequence(rows[0])
 
-    def fork(self, parent: DraftSequence, length: int) -> DraftSequence | None:
+    def fork(self, parent: KvSequence, length: int) -> KvSequence | None:
         """Only whole pages are shared. The branch computes the rest of the last one again."""
         branch = self.open()
         if branch is not None:
@@ -70,27 +70,27 @@ class DraftKvCache:
             table[branch.row, :shared] = table[parent.row, :shared]
         return branch
 
-    def promote(self, branch: DraftSequence, parent: DraftSequence) -> None:
+    def promote(self, branch: KvSequence, parent: KvSequence) -> None:
         self._free_past(parent, branch.borrowed_pages * self._page_size)
         parent.pages += branch.pages
         branch.pages, branch.borrowed_pages, parent.pages = parent.pages, 0, []
         self.close(parent)
 
-    def truncate(self, sequence: DraftSequence, length: int) -> None:
+    def truncate(self, sequence: KvSequence, length: int) -> None:
         """Its pages stay, since it will grow into them again."""
         if length < sequence.length:
             sequence.length = length
 
-    def close(self, sequence: DraftSequence) -> None:
+    def close(self, sequence: KvSequence) -> None:
         self.write_table()  # or a pending write could land in the row's next owner
         self._free_past(sequence, 0)
         self._request_table.free_rows([sequence.row])
         self.held_rows -= 1
 
-    def has_room(self, sequence: DraftSequence, length: int) -> bool:
+    def has_room(self, sequence: KvSequence, length: int) -> bool:
         return length <= (sequence.borrowed_pages + len(sequence.pages)) * self._page_size
 
-    def reserve(self, sequence: DraftSequence, length: int) -> bool:
+    def reserve(self, sequence: KvSequence, length: int) -> bool:
         if self.has_room(sequence, length + self.headroom):
             return True
         roomy = length + self.headroom + _GROWTH_TOKENS
@@ -143,14 +143,14 @@ class DraftKvCache:
         wanted = max(_REFILL_TOKENS, 2 * _GROWTH_TOKENS * self.held_rows)
         return self._pages_for(wanted)
 
-    def _free_past(self, sequence: DraftSequence, length: int) -> None:
+    def _free_past(self, sequence: KvSequence, length: int) -> None:
         """A page goes only when none of its tokens is kept."""
         self.truncate(sequence, length)
         kept = max(0, self._pages_for(sequence.length) - sequence.borrowed_pages)
         self._spare_pages += reversed(sequence.pages[kept:])
         del sequence.pages[kept:]
 
-    def _grow(self, sequence: DraftSequence, length: int) -> bool:
+    def _grow(self, sequence: KvSequence, length: int) -> bool:
         held = sequence.borrowed_pages + len(sequence.pages)
         missing = self._pages_for(length) - held
         if missing > len(self._spare_pages) and not self._refill(missing - len(self._spare_pages)):

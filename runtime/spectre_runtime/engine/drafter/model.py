@@ -8,9 +8,9 @@ import torch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.runtime_context import get_exec
 
-from spectre_runtime.engine.drafter.burst import BurstRunner, PreparedBurst
+from spectre_runtime.engine.drafter.burst import BurstRunner, ExpressBurst
 from spectre_runtime.engine.drafter.burst_check import check_bursts
-from spectre_runtime.engine.drafter.kv import DraftKvCache, DraftSequence, forward_stream
+from spectre_runtime.engine.drafter.kv import DraftKvCache, KvSequence, forward_stream
 from spectre_runtime.engine.drafter.recurrent import RecurrentDraftCache
 from spectre_runtime.engine.drafter.step_graphs import MAX_BURST_STEPS, StepGraphs, top_tokens
 from spectre_runtime.engine.passes.device import Stopwatch, to_device
@@ -82,11 +82,11 @@ class SglangDraftModel:
 
     def prepare_burst(
         self,
-        caches: Sequence[DraftSequence],
+        caches: Sequence[KvSequence],
         committed: Sequence[int],
         unfed: Sequence[int],
         steps: int,
-    ) -> PreparedBurst | None:
+    ) -> ExpressBurst | None:
         bursts = self._bursts
         if not bursts or 2 * len(caches) > bursts.max_rows:
             return None
@@ -100,7 +100,7 @@ class SglangDraftModel:
                 self.reserve(cache, cache.length + 1 + steps)
             self.cache.write_table()
 
-        return PreparedBurst(
+        return ExpressBurst(
             bursts, self._forward_stream, grow, self.vocabulary, caches, committed, unfed, steps
         )
 

@@ -14,7 +14,7 @@ from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
 
-from spectre_runtime.engine.drafter.kv import DraftKvCache, DraftSequence, forward_stream
+from spectre_runtime.engine.drafter.kv import DraftKvCache, KvSequence, forward_stream
 from spectre_runtime.engine.passes.device import to_device
 
 CHECKPOINTS = 8
@@ -37,7 +37,7 @@ class RecurrentDraftCache(DraftKvCache):
         self._blocked_rows: list[int] = []
         self.max_held_rows = max(self.max_held_rows, self._rows_for(1))
 
-    def open(self) -> DraftSequence | None:
+    def open(self) -> KvSequence | None:
         sequence = super().open()
         if sequence is None:
             return None
@@ -57,7 +57,7 @@ class RecurrentDraftCache(DraftKvCache):
             self._table.mamba_pool.clear_slots(self._rings[sequence.row, :1])
         return sequence
 
-    def fork(self, parent: DraftSequence, length: int) -> DraftSequence | None:
+    def fork(self, parent: KvSequence, length: int) -> KvSequence | None:
         """Only at a page's edge, since the state at the start of the page may be gone."""
         length = min(length, parent.length)
         branch = None if length % self._page_size else super().fork(parent, length)
@@ -68,7 +68,7 @@ class RecurrentDraftCache(DraftKvCache):
                 self._table.mamba_pool.copy_from(source, copy)
         return branch
 
-    def close(self, sequence: DraftSequence) -> None:
+    def close(self, sequence: KvSequence) -> None:
         super().close(sequence)
         if ring := self._slots_by_row.pop(sequence.row, None):
             self._table.mamba_allocator.free(to_device(ring, self._device))

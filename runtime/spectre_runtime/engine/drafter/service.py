@@ -18,7 +18,7 @@ from spectre_runtime.engine.startup.fatal import announce, fatal
 from spectre_runtime.estimators.average import Average
 from spectre_runtime.link.protocol import wire
 from spectre_runtime.link.protocol.drafter_end import TARGET_EXPIRY_S, DrafterEnd
-from spectre_runtime.link.protocol.messages import MAX_CONTEXT, Identity, Load
+from spectre_runtime.link.protocol.messages import MAX_CONTEXT, DrafterLoad, Identity
 from spectre_runtime.link.protocol.priority import Priority, has_time_for_branches
 from spectre_runtime.link.protocol.wait_budget import BOUND_S
 from spectre_runtime.link.transport import control
@@ -222,9 +222,9 @@ class DraftService:
         age = now - self._longest_step_at
         return self._longest_step * 0.5 ** (age / _LONGEST_STEP_HALF_LIFE_S)
 
-    def _load(self) -> Load:
+    def _load(self) -> DrafterLoad:
         scheduler, now = self._scheduler, time.monotonic()
-        return Load(
+        return DrafterLoad(
             native_running=sum(not req.finished() for req in scheduler.running_batch.reqs),
             native_queued=len(scheduler.waiting_queue),
             native_tokens_per_s=self._native_tokens.per_second(now),

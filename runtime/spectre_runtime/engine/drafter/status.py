@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from sglang.srt.runtime_context import get_serving
 
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.link.protocol.messages import Identity
 from spectre_runtime.link.transport import control
 from spectre_runtime.telemetry.drafter.report import DrafterReport, own_home

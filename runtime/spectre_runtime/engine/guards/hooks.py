@@ -16,7 +16,7 @@ from sglang.srt.managers.io_struct import (
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.worker_spec import DrafterSpec, current_spec
 
 Handler = Callable[..., Awaitable[None]]

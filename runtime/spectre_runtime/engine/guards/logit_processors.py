@@ -11,8 +11,8 @@ from sglang.srt.managers.schedule_batch import FINISH_ABORT, Req, ScheduleBatch
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
 from spectre_runtime.engine.http.request_checks import MAX_LOGIT
-from spectre_runtime.engine.sglang_api.hook_registry import install_hooks
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
+from spectre_runtime.engine.startup.hook_registry import install_hooks
 
 Processor = Callable[[torch.Tensor, list[Any]], torch.Tensor]
 Row = tuple[Req, Any]  # a request and its `custom_params`

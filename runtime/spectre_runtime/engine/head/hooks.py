@@ -10,7 +10,7 @@ from typing import Any
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
 from sglang.srt.server_args import ServerArgs
 
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.engine.startup.fatal import fatal
 from spectre_runtime.engine.target.unsupported import refusal
 from spectre_runtime.engine.target.worker import SpeculativeWorker

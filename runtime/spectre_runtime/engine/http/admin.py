@@ -8,7 +8,7 @@ import msgspec
 from fastapi import Request, Response
 from sglang.srt.utils.auth import AuthLevel, auth_level
 
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.errors import SpectreError, UsageError
 from spectre_runtime.worker_spec import GENERATED_ADMIN_KEY_VARIABLE
 

@@ -9,14 +9,14 @@ from contextlib import suppress
 import msgspec
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
+from sglang.srt.entrypoints.http_server import app
 
 from spectre_runtime.client import ATTACH_ROUTE, DETACH_ROUTE
 from spectre_runtime.deploy.fleet.attachment import RunningTarget, attach, detach
 from spectre_runtime.deploy.fleet.drafter_check import Sample
 from spectre_runtime.deploy.supervision.readiness import WARM_UP_PROMPTS, WARM_UP_TOKENS
-from spectre_runtime.engine.http.admin import admin_route, error_reply, json_reply, read_body
-from spectre_runtime.engine.sglang_api.generation import greedy_tokens, tokenizer_manager
-from spectre_runtime.engine.sglang_api.http_app import app
+from spectre_runtime.engine.http.admin import admin_route, json_reply, read_body
+from spectre_runtime.engine.http.generation import greedy_tokens, tokenizer_manager
 from spectre_runtime.errors import SpectreError, UsageError
 from spectre_runtime.telemetry.attachment import DrafterAddress
 from spectre_runtime.worker_spec import LINK_SECRET_VARIABLE, TargetSpec
@@ -39,15 +39,12 @@ def add_attach_routes(spec: TargetSpec, ask: Callable[[str, bytes], bytes | None
             ask,
             samples=lambda: asyncio.run_coroutine_threadsafe(_samples(), loop).result(),
         )
+        given = await _read(request)
+        await _acquire(one_at_a_time)
         try:
-            given = await _read(request)
-            await _acquire(one_at_a_time)
-            try:
-                return json_reply(await run_in_threadpool(action, target, given))
-            finally:
-                one_at_a_time.release()
-        except SpectreError as error:
-            return error_reply(error)
+            return json_reply(await run_in_threadpool(action, target, given))
+        finally:
+            one_at_a_time.release()
 
     @app.post(ATTACH_ROUTE)
     @admin_route

@@ -12,7 +12,7 @@ from sglang.srt.managers.schedule_policy import AddReqResult
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.model_runner import ModelRunner
 
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 
 
 def embeddings_refusal(model: Any, request: Any) -> str | None:

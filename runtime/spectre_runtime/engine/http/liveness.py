@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
-from spectre_runtime.engine.sglang_api.server_types import TokenizerManager
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
+
+from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.engine.startup.fatal import announce
 from spectre_runtime.telemetry.heartbeat import Heartbeat, HeartbeatTable
 

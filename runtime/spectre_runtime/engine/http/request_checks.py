@@ -28,7 +28,7 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from spectre_runtime.engine.http.admin import json_reply
 from spectre_runtime.engine.http.declared_types import DeclaredTypes
 from spectre_runtime.engine.http.input_embeds import embeddings_refusal
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 
 MAX_ANSWERS = 4096  # `n`
 # Within these, a logit stays finite at the lowest temperature, and activations fit in float16.

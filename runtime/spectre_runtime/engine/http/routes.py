@@ -13,11 +13,11 @@ from spectre_runtime.client import COSTS_ROUTE, CUT_ROUTE, STATUS_ROUTE
 from spectre_runtime.consoles import Consoles
 from spectre_runtime.engine.http.admin import admin_route, error_reply, json_reply
 from spectre_runtime.engine.http.attach_routes import add_attach_routes
+from spectre_runtime.engine.http.generation import fail_all_requests
 from spectre_runtime.engine.http.settings_routes import SchedulerSilentError, add_settings_routes
-from spectre_runtime.engine.sglang_api.generation import fail_all_requests
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.link.transport import control
-from spectre_runtime.telemetry.devices.reader import DeviceSampler
+from spectre_runtime.telemetry.device_load import DeviceSampler
 from spectre_runtime.telemetry.drafter.report import completed, read_report
 from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, DrafterSnapshot
 from spectre_runtime.telemetry.record import DeploymentRecord, read_record

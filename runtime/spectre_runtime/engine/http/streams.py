@@ -18,7 +18,7 @@ from sglang.srt.managers.tokenizer_manager import (
 )
 from transformers import PreTrainedTokenizerBase
 
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 
 Chunk = dict[str, Any]  # SGLang's: `text`, `output_ids` and `meta_info`
 

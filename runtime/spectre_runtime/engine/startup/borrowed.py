@@ -12,7 +12,7 @@ from importlib.metadata import entry_points
 from itertools import pairwise
 from typing import Any
 
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.engine.startup.fatal import announce, fatal
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.worker_spec import (

@@ -7,9 +7,9 @@ from spectre_runtime.engine.guards import hooks as guards
 from spectre_runtime.engine.guards import logit_processors, weight_updates
 from spectre_runtime.engine.http import admin, input_embeds, liveness, request_checks, streams
 from spectre_runtime.engine.passes import graphs
-from spectre_runtime.engine.sglang_api.hook_registry import install_hooks
-from spectre_runtime.engine.sglang_api.seams import Seam
+from spectre_runtime.engine.seams import Seam
 from spectre_runtime.engine.startup import borrowed
+from spectre_runtime.engine.startup.hook_registry import install_hooks
 from spectre_runtime.engine.target import (
     adapters,
     late_drafts,

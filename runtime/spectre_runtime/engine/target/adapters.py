@@ -11,7 +11,7 @@ from sglang.srt.lora.utils import get_hidden_dim, get_target_module_name
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from torch.utils._pytree import tree_map_only
 
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.engine.startup.fatal import fatal
 
 # What the chunked and Triton backends make for one set of graphs.

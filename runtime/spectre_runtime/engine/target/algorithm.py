@@ -4,7 +4,6 @@ import torch
 from sglang.srt.managers.overlap_utils import FutureMap
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
-from sglang.srt.runtime_context import get_spec
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 from sglang.srt.speculative.spec_info import SpecInput, SpecInputType
@@ -12,6 +11,7 @@ from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
 from spectre_runtime.engine.startup.fatal import fatal
 from spectre_runtime.engine.target.unsupported import refusal
+from spectre_runtime.worker_spec import TargetSpec, current_spec
 
 
 class SpectreAlgorithm(CustomSpecAlgo):
@@ -39,7 +39,8 @@ class SpectreAlgorithm(CustomSpecAlgo):
 
 def reads_hidden_states() -> bool:
     """A trained head does. A model of its own, as with STANDALONE, does not."""
-    return get_spec().speculative_algorithm in ("EAGLE", "EAGLE3")
+    head = spec.head if isinstance(spec := current_spec(), TargetSpec) else None
+    return head is not None and head.algorithm != "STANDALONE"
 
 
 class ChainVerifyInput(DFlashVerifyInput):

@@ -7,7 +7,7 @@ then leaves the window out of its kernel, and the draft at position i would see 
 from collections.abc import Callable
 from typing import Any
 
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.engine.target.algorithm import ChainVerifyInput
 
 

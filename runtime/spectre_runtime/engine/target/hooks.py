@@ -15,7 +15,7 @@ from sglang.srt.runtime_context import get_spec
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.engine.startup.arguments import ALGORITHM
 from spectre_runtime.engine.target.algorithm import ChainVerifyInput, SpectreAlgorithm
 from spectre_runtime.engine.target.reply_counts import count_drafts

@@ -8,7 +8,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.model_runner import ModelRunner
 
 from spectre_runtime.engine.passes.device import to_device
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 
 
 def text_prompt(req: Req, vocab_size: int) -> list[int]:

@@ -9,7 +9,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from spectre_runtime.engine.cpu.process import CORES
 from spectre_runtime.engine.passes.device import describe_device
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.link.protocol.messages import Device, TargetIdentity
 from spectre_runtime.worker_spec import RENDEZVOUS_VARIABLE, TargetSpec, share_of_replica
 

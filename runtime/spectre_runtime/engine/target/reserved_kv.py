@@ -7,7 +7,7 @@ from sglang.srt.managers.schedule_batch import Req
 from sglang.srt.mem_cache.allocation_sizing import get_alloc_reserve_per_decode
 from sglang.srt.mem_cache.allocator.base import BaseTokenToKVPoolAllocator
 
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 
 
 def _widen_request_rows(original: Callable[[], int]) -> int:

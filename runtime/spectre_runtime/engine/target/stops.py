@@ -5,7 +5,7 @@ from typing import Any
 
 from sglang.srt.managers.schedule_batch import Req
 
-from spectre_runtime.engine.sglang_api.seams import Hooks, Seam
+from spectre_runtime.engine.seams import Hooks, Seam
 
 
 def check_token_by_token(check: Callable[[Req, int], None], req: Req, run_len: int) -> None:

@@ -23,7 +23,7 @@ from torch.nn.functional import pad
 from spectre_runtime.engine.passes.device import Stopwatch, describe_device
 from spectre_runtime.engine.passes.graphs import has_graphs
 from spectre_runtime.engine.passes.pools import is_recurrent
-from spectre_runtime.engine.sglang_api.hook_registry import install_hooks
+from spectre_runtime.engine.startup.hook_registry import install_hooks
 from spectre_runtime.engine.target import flashinfer_window, recurrent
 from spectre_runtime.engine.target.algorithm import NextRoundInput, reads_hidden_states
 from spectre_runtime.engine.target.host_seq_lens import HostSeqLens

@@ -8,10 +8,10 @@ from spectre_runtime.link.protocol import wire
 from spectre_runtime.link.protocol.express import Express
 from spectre_runtime.link.protocol.messages import (
     Accepted,
+    DrafterLoad,
     Drafts,
     Hello,
     Identity,
-    Load,
     Refusal,
     Release,
     Stage,
@@ -40,7 +40,7 @@ class Task(NamedTuple):
 
 class DrafterEnd:
     def __init__(
-        self, model: DraftModel, identity: Identity, tokenizer: str, load: Callable[[], Load]
+        self, model: DraftModel, identity: Identity, tokenizer: str, load: Callable[[], DrafterLoad]
     ) -> None:
         self._model = model
         self._identity = identity

@@ -95,7 +95,7 @@ class Release(Struct, array_like=True, tag=3):
     requests: RequestIds
 
 
-class Load(Struct, array_like=True):
+class DrafterLoad(Struct, array_like=True):
     native_running: Count = 0
     native_queued: Count = 0
     native_tokens_per_s: Amount = 0.0
@@ -123,7 +123,7 @@ class Identity(Struct, array_like=True, frozen=True):
 
 class Welcome(Struct, array_like=True, tag=4):
     drafter: Identity
-    load: Load
+    load: DrafterLoad
     is_draining: bool = False  # it is about to stop; then it also sends a Welcome unasked
 
 

@@ -15,11 +15,11 @@ from spectre_runtime.link.protocol.messages import (
     MAX_CHAIN,
     MAX_REQUESTS,
     Accepted,
+    DrafterLoad,
     Drafts,
     ExpressDrafts,
     Hello,
     Identity,
-    Load,
     Order,
     Refusal,
     Release,
@@ -89,7 +89,7 @@ class TargetEnd:
         self.breaker = breaker
         self.latency = latency
         self.drafter: Identity | None = None
-        self.load: Load | None = None
+        self.load: DrafterLoad | None = None
         self.others_requests = 0  # that other targets had there, as of `load`
         self.timed_at = -inf  # when it last reported a step
         self.refusal: str | None = None

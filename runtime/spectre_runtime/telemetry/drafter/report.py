@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from spectre_runtime.telemetry.devices.reader import DeviceSampler
+from spectre_runtime.telemetry.device_load import DeviceSampler
 from spectre_runtime.telemetry.drafter.snapshot import DrafterSnapshot
 from spectre_runtime.telemetry.record import Process, WorkerRecord, read_record
 from spectre_runtime.telemetry.snapshot import RECENT_EVENTS

@@ -6,7 +6,14 @@ from typing import Literal
 import msgspec
 from msgspec import Struct, field
 
-from spectre_runtime.telemetry.snapshot import SCHEMA, Device, Event, NativeLoad, Snapshot, State
+from spectre_runtime.telemetry.snapshot import (
+    SCHEMA,
+    DeviceLoad,
+    Event,
+    NativeLoad,
+    Snapshot,
+    State,
+)
 
 _LOOPBACK = re.compile(r"//(127\.0\.0\.1|\[::1\]|localhost):")
 
@@ -86,7 +93,7 @@ class DrafterSnapshot(Struct, kw_only=True):
     totals: DrafterTotals = field(default_factory=DrafterTotals)
     fallbacks: list[str] = []
     events: list[Event] = []  # oldest first
-    devices: list[Device] = []
+    devices: list[DeviceLoad] = []
 
     @property
     def connected_targets(self) -> int:

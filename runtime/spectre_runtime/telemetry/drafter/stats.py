@@ -9,7 +9,7 @@ from itertools import count
 from msgspec.structs import asdict, replace
 
 from spectre_runtime.link.protocol.drafter_end import DrafterEnd
-from spectre_runtime.link.protocol.messages import Drafts, Load, ToTarget
+from spectre_runtime.link.protocol.messages import DrafterLoad, Drafts, ToTarget
 from spectre_runtime.link.protocol.peer import Peer
 from spectre_runtime.telemetry.drafter.snapshot import (
     DrafterSnapshot,
@@ -42,7 +42,7 @@ class DrafterStats:
         self._fixed, self._end = fixed, end
         self._draft_time, self._native_time = draft_time, native_time
         self._native_delay, self._native_steps = Window(), Window()
-        self._load = Load()
+        self._load = DrafterLoad()
         self._usage: dict[Peer, _TargetUsage] = {}
         self._numbers = count(1)
         self._events: deque[Event] = deque(maxlen=RECENT_EVENTS)
@@ -68,7 +68,7 @@ class DrafterStats:
         self._native_delay.add(delay_s, now)
         self._native_steps.add(1, now)
 
-    def record_load(self, load: Load) -> None:
+    def record_load(self, load: DrafterLoad) -> None:
         """Call about once a second. It also notes the targets that have come and gone."""
         self._load, peers = load, self._end.peers.values()
         for peer in peers:

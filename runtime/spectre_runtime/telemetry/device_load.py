@@ -11,7 +11,7 @@ import psutil
 import pynvml
 
 from spectre_runtime.telemetry.record import Process, WorkerRecord, roles_of
-from spectre_runtime.telemetry.snapshot import Device
+from spectre_runtime.telemetry.snapshot import DeviceLoad
 
 CACHE_S = 0.9
 # A healthy reading takes a millisecond or two. A sick GPU can hang NVML for good.
@@ -27,14 +27,14 @@ class DeviceSampler:
     def __init__(self) -> None:
         self._reader = threading.Thread()
         self._starting = threading.Lock()
-        self._devices: list[Device] = []
+        self._devices: list[DeviceLoad] = []
         self._read_at = float("-inf")
         self._has_nvml = False
         self._core_times = _core_times()
         self._families: dict[Process, list[psutil.Process]] = {}
         self._families_found = time.monotonic()
 
-    def sample(self, workers: Sequence[WorkerRecord]) -> list[Device]:
+    def sample(self, workers: Sequence[WorkerRecord]) -> list[DeviceLoad]:
         """The latest reading. It waits for a new one for WAIT_S at most."""
         with self._starting:
             is_due = time.monotonic() - self._read_at > CACHE_S or not self._devices
@@ -59,7 +59,7 @@ class DeviceSampler:
             device.memory_total = psutil.virtual_memory().total
         self._devices, self._read_at = devices, time.monotonic()
 
-    def _read_gpu(self, device: Device, uuid: str) -> None:
+    def _read_gpu(self, device: DeviceLoad, uuid: str) -> None:
         """What NVML cannot tell stays unknown: a MIG slice has no load or power of its own."""
         unknown = suppress(pynvml.NVMLError)
         with unknown:
@@ -124,10 +124,10 @@ def _by_place(workers: Sequence[WorkerRecord]) -> dict[Place, list[WorkerRecord]
     return placed
 
 
-def _unread(place: Place, workers: Sequence[WorkerRecord]) -> Device:
+def _unread(place: Place, workers: Sequence[WorkerRecord]) -> DeviceLoad:
     if isinstance(place, str):
-        return Device(kind="gpu", name=place, roles=roles_of(workers))
-    return Device(kind="cpu", name=name_cores(place), roles=roles_of(workers))
+        return DeviceLoad(kind="gpu", name=place, roles=roles_of(workers))
+    return DeviceLoad(kind="cpu", name=name_cores(place), roles=roles_of(workers))
 
 
 def _core_times() -> list[tuple[float, float]]:

@@ -2,7 +2,7 @@
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from spectre_runtime.engine.sglang_api.seams import Hooks
+from spectre_runtime.engine.seams import Hooks
 from spectre_runtime.engine.startup.fatal import REINSTALL, fatal
 
 

@@ -1,1 +1,0 @@
-"""Load and memory of the cores and GPUs that workers run on."""
