@@ -41,7 +41,7 @@ class Relay:
         self._thread.join(30)
 
     def swallow(self, to_drafter=inf, to_target=inf):
-        """Lose the next so many bytes of each open connection, and return those. New ones pass."""
+        """Garble so many bytes of each open connection, or lose all. Returns the connections."""
         open_now = [each for each in self.connections if not each.closed_by_drafter]
         for connection in open_now:
             self._silenced.add(connection)
@@ -80,8 +80,10 @@ class Relay:
                 while data := await reader.read(1 << 16):
                     lost = min(len(data), connection.to_swallow[way])
                     connection.to_swallow[way] -= lost
+                    # Were a few bytes just dropped, the stream might find its framing again.
+                    filler = b"" if connection.to_swallow[way] == inf else b"\xff" * lost
                     if not writer.is_closing():
-                        writer.write(data[lost:])
+                        writer.write(filler + data[lost:])
             connection.closed_by_drafter |= reader is from_drafter
             if connection not in self._silenced:
                 writer.close()

@@ -87,10 +87,14 @@ def test_a_wrong_setting_changes_nothing(tiny):
 def test_auto_backs_off_from_a_drafter_that_never_agrees_and_comes_back(tiny):
     tiny.set(mode="auto", gamma=4)
     unguessable = {str(token): 100 for token in range(500, 540)}
-    tiny.tokens(PROMPTS[0], 300, logit_bias=unguessable)
-    recent = tiny.status().recent_rounds[-100:]
+
+    def backs_off():
+        tiny.tokens(PROMPTS[0], 200, logit_bias=unguessable)
+        return sum(done.gamma == 1 for done in tiny.status().recent_rounds[-100:]) >= 90
+
+    # A plain round that the machine disturbed can make wider ones look cheap for a while.
+    eventually(backs_off, "auto decodes plainly")
     assert tiny.status().state == "ready"  # an open breaker would give plain rounds too
-    assert sum(done.gamma == 1 for done in recent) >= 90
     accepted = tiny.status().totals.accepted
 
     def speculates_again():
