@@ -7,7 +7,7 @@ from benchmarks.simulation.network import Network
 from benchmarks.simulation.target import PassSeconds, Target
 from spectre_runtime.request import Request
 from spectre_runtime.spec.round import Round
-from spectre_runtime.tuning import Tuning
+from spectre_runtime.tuning import GAMMA_LIMIT, Tuning
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ class OverlappedTarget(Target):
         self._device_free = self.network.clock
         return request
 
-    def round(self) -> None:
+    def round(self, room: int = GAMMA_LIMIT) -> None:
         rounds, network, host = self.rounds, self.network, self._host
-        planned, express_rounds = rounds.prepare(list(self.running)), self.totals.express_rounds
+        planned, express_rounds = self._prepare(room), self.totals.express_rounds
         planned.prepared_ahead = planned.plan.waits
         rounds.ask(planned, lambda: self._settle(host.after_pass))
         rounds.collect(planned)

@@ -12,7 +12,7 @@ from spectre_runtime.spec.round import Round
 from spectre_runtime.spec.sources.base import ON_DEVICE
 from spectre_runtime.spec.sources.head.source import depth_to_draft
 from spectre_runtime.telemetry.saved_costs.measurements import Costs
-from spectre_runtime.tuning import Tuning
+from spectre_runtime.tuning import GAMMA_LIMIT, Tuning
 from spectre_runtime.widths import graph_widths
 from spectre_runtime.worker_spec import TargetSpec
 
@@ -82,8 +82,8 @@ class Target:
         self.running.remove(request)
         self.rounds.close(request)
 
-    def round(self) -> None:
-        planned = self.rounds.prepare(list(self.running))
+    def round(self, room: int = GAMMA_LIMIT) -> None:
+        planned = self._prepare(room)
         self.rounds.ask(planned, settle=lambda: None)
         self.rounds.collect(planned)
         self.rounds.launched(planned)
@@ -109,6 +109,11 @@ class Target:
         for _ in range(rounds):
             self.round()
         return (_length(requests) - before) / (self.network.clock - started)
+
+    def _prepare(self, room: int) -> Round:
+        """`room` is the widest round for which the pool has slots."""
+        width = min(room, self.rounds.widest_wanted(len(self.running)))
+        return self.rounds.prepare(list(self.running), width)
 
     def _draft_on_device(self, planned: Round) -> float:
         planned.depth = depth_to_draft(planned, self.capabilities.head_depths)

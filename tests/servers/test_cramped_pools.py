@@ -66,12 +66,3 @@ def test_draft_kv_gives_way_to_a_native_request(cramped):
         text += text_of(stream)
     assert text == expected.choices[0].text
     eventually(lambda: cramped.status().totals.refusals > refusals, "it says so")
-
-
-def test_an_answer_that_would_fill_the_pool_ends_by_length(cramped, target):
-    prompt = random_prompts(1, 540)[0]
-    with cramped.speculating("serial"):
-        choice = cramped.complete(prompt, 200, {"ignore_eos": True}).choices[0]
-    assert choice.finish_reason == "length"
-    assert len(choice.token_ids) == 600 - 540 - 2 - 2 * MAX_GAMMA
-    assert_greedy(target, prompt, choice.token_ids)

@@ -150,6 +150,13 @@ def test_retracted_requests_finish_with_the_reference_tokens(pair):
     assert_nothing_leaks(pair)
 
 
+def test_an_answer_may_fill_the_pool(pair):
+    with pair.speculating("serial", gamma=6):
+        (reply,) = checked_answers(pair, random_prompts(1, 660, below=SHORT_VOCABULARY), 100)
+    assert len(reply["output_ids"]) == 700 - 660 - 2  # as in plain SGLang
+    assert_nothing_leaks(pair)
+
+
 def test_a_request_speculates_on_after_the_drafter_loses_its_state(pair):
     pair.set(mode="ordinary", gamma=GAMMA)
     resyncs = pair.status().totals.resyncs

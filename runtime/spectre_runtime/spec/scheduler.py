@@ -12,7 +12,9 @@ from spectre_runtime.spec.round import Round
 from spectre_runtime.spec.sources.base import DraftSource
 from spectre_runtime.spec.stats import RoundStats
 from spectre_runtime.telemetry.snapshot import SourceTotals
-from spectre_runtime.tuning import Tuning
+from spectre_runtime.tuning import GAMMA_LIMIT, Tuning
+
+_SMALL_BATCH = 16
 
 
 class RoundScheduler:
@@ -83,14 +85,22 @@ class RoundScheduler:
             for source in self.sources.values():
                 source.work_ahead()
 
-    def prepare(self, rows: Sequence[Request | None]) -> Round:
+    def widest_wanted(self, batch_size: int) -> int:
+        """For the next round, which gets its KV slots before it is planned."""
+        tuning, widest = self.tuning, self.costs.widths[-1]
+        if tuning.mode != "auto":
+            return 1 if tuning.mode == "off" else tuning.gamma
+        # A small batch's rounds vary in width from one to the next, and its slots are few.
+        return widest if batch_size <= _SMALL_BATCH else self._planner.wanted_width or widest
+
+    def prepare(self, rows: Sequence[Request | None], max_width: int = GAMMA_LIMIT) -> Round:
         """Plan the next round. The last one may still be on the device."""
         tuning = self.tuning
         if self.latest and self.latest.plan.tuning.mode != tuning.mode:
             self.stats.restart_speedup()
         self.poll()
         requests = [request for request in rows if request is not None]
-        batch = Batch(tuning, requests, len(rows), _mean_length(requests))
+        batch = Batch(tuning, requests, len(rows), _mean_length(requests), max_width)
         self.latest = round_ = self._planner.plan(batch, rows)
         return round_
 

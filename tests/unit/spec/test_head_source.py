@@ -44,6 +44,21 @@ def test_with_nothing_to_look_up_the_host_waits_for_no_pass():
     assert accepted(target)["head"] > 150
 
 
+@pytest.mark.parametrize("mode", ["auto", "serial"])
+@pytest.mark.parametrize("drafts", [False, True])
+def test_no_source_outgrows_the_room_for_a_round(mode, drafts):
+    target = on_gpu(drafts=drafts, mode=mode, gamma=6)
+    request, widest = target.admit(20, 400), dict.fromkeys([8, 1, 3, 2], 0)
+    for room in [*widest] * 20:
+        target.round(room)
+        done = target.rounds.latest
+        widest[room] = max(widest[room], done.width, 1 + done.depth, 1 + len(done.drafts[0]))
+    assert (widest[1], widest[2], widest[3]) == (1, 2, 3)
+    assert widest[8] > 3
+    assert request.tokens[20:] == plain_answer(request.tokens[:20], len(request.tokens) - 20)
+    assert target.totals.accepted > 40
+
+
 def test_a_head_that_is_always_wrong_mostly_sits_out():
     target = on_gpu(gpu_head(errors=1.0), lookup=False)
     target.throughput(8, 64, 600)

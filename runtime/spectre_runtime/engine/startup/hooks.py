@@ -25,28 +25,28 @@ from spectre_runtime.worker_spec import DrafterSpec, TargetSpec, WorkerSpec
 
 def install(spec: WorkerSpec) -> None:
     liveness.register()
-    hooks = admin.REDACTION_HOOKS | liveness.HOOKS
+    groups = [admin.REDACTION_HOOKS, liveness.HOOKS]
     if spec.device == "cpu":
         cpu.register()
-        hooks |= cpu.HOOKS | cpu_adapters.HOOKS
+        groups += [cpu.HOOKS, cpu_adapters.HOOKS]
     if spec.replicas > 1:
-        hooks |= replicas.HOOKS
+        groups += [replicas.HOOKS]
     if isinstance(spec, TargetSpec | DrafterSpec):
-        hooks |= graphs.HOOKS | guards.HOOKS | admin.HOOKS | request_checks.HOOKS
-        hooks |= input_embeds.HOOKS | logit_processors.HOOKS | weight_updates.HOOKS
+        groups += [graphs.HOOKS, guards.HOOKS, admin.HOOKS, request_checks.HOOKS]
+        groups += [input_embeds.HOOKS, logit_processors.HOOKS, weight_updates.HOOKS]
     if isinstance(spec, TargetSpec):
         target.register()
-        hooks |= target.HOOKS | late_drafts.HOOKS | reserved_kv.HOOKS | stops.HOOKS
-        hooks |= adapters.HOOKS | media.HOOKS | reply_counts.HOOKS | streams.HOOKS
+        groups += [target.HOOKS, late_drafts.HOOKS, reserved_kv.HOOKS, stops.HOOKS]
+        groups += [adapters.HOOKS, media.HOOKS, reply_counts.HOOKS, streams.HOOKS]
     if isinstance(spec, TargetSpec) and spec.head:
         # Only here, since SGLang's draft worker takes long to import.
         from spectre_runtime.engine.cpu import head as cpu_head
         from spectre_runtime.engine.head import hooks as head
 
-        hooks |= head.HOOKS | (cpu_head.HOOKS if spec.device == "cpu" else {})
+        groups += [head.HOOKS, cpu_head.HOOKS if spec.device == "cpu" else {}]
     if isinstance(spec, DrafterSpec):
-        hooks |= drafter.HOOKS
-    install_hooks(hooks)
+        groups += [drafter.HOOKS]
+    install_hooks(*groups)
 
 
 def install_borrowed() -> None:

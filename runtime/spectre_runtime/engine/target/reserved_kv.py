@@ -1,32 +1,91 @@
-"""Rounds reserve KV slots ahead of a request's tokens. These hooks make SGLang allow for that."""
+"""The KV slots that a round needs past each request's tokens.
 
-from collections.abc import Callable
+SGLang would reserve two of the widest rounds. Here a request holds the round in flight and the next
+one, which narrows to a plain round as the pool fills. Every rank has the same pools, so all agree.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from sglang.srt.managers.schedule_batch import Req
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
+from sglang.srt.managers.schedule_policy import PrefillAdder
+from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.allocation_sizing import get_alloc_reserve_per_decode
-from sglang.srt.mem_cache.allocator.base import BaseTokenToKVPoolAllocator
+from sglang.srt.mem_cache.allocator.swa import is_swa_req_ring
+from sglang.srt.utils.common import ceil_align
 
 from spectre_runtime.engine.seams import Hooks, Seam
 
+_EVICTABLE_SHARE = 1 / 8
+
+_scheduler: Scheduler | None = None  # a process has one
+_reserve: int | None = None  # slots past a request's committed KV, once rounds have begun
+
+
+def _reserve_for_the_round(
+    original: Callable[..., ScheduleBatch | None], scheduler: Scheduler, batch: ScheduleBatch
+) -> ScheduleBatch | None:
+    global _scheduler, _reserve
+    _scheduler, worker = scheduler, scheduler.draft_worker
+    size, in_flight = len(batch.reqs), _width_in_flight(scheduler)
+    room = _room(scheduler, batch.reqs)
+    for width in reversed(worker.next_widths(size)):
+        worker.max_width, _reserve = width, in_flight + width
+        is_ample = size * (_reserve + scheduler.page_size) <= room  # spares a loop over requests
+        if is_ample or batch.new_tokens_required_next_decode() + size <= room:
+            return original(scheduler, batch)
+    _give_back(scheduler, batch.reqs, in_flight + 1)
+    if in_flight > 1 and not batch.check_decode_mem():
+        return None  # once that round has ended, its rejected drafts' slots are free
+    return original(scheduler, batch)
+
+
+def _admit_as_plain_decoding_would(
+    original: Callable[..., Any], adder: PrefillAdder, req: Req, *args: Any, **kwargs: Any
+) -> Any:
+    if _scheduler and adder.running_batch:
+        free = adder.memory_budget.remaining_total
+        if adder.is_hybrid_swa:
+            free = min(free, adder.memory_budget.remaining_swa)
+        if free <= req.seqlen + adder._swa_new_tokens(req) + 2 * adder.page_size:
+            _give_back(_scheduler, adder.running_batch.reqs, _width_in_flight(_scheduler))
+    return original(adder, req, *args, **kwargs)
+
+
+def _room(scheduler: Scheduler, reqs: Sequence[Req]) -> int:
+    """Slots that drafts may take, in the fuller pool if layers with a window have their own.
+
+    They evict only a small share of the prefix cache, and no more than the answers may yet need.
+    """
+    stats = scheduler.pool_stats_observer.get_pool_stats()
+    pools = [(stats.full_available_size, stats.full_evictable_size)] * bool(stats.full_capacity)
+    if stats.is_hybrid_swa and not is_swa_req_ring(scheduler.token_to_kv_pool_allocator):
+        pools.append((stats.swa_available_size, stats.swa_evictable_size))
+    yet_needed = sum(
+        len(req.origin_input_ids) + req.sampling_params.max_new_tokens - req.kv.kv_allocated_len
+        for req in reqs
+    )
+    return min(
+        max(free, min(free + int(cached * _EVICTABLE_SHARE), yet_needed)) for free, cached in pools
+    )
+
+
+def _width_in_flight(scheduler: Scheduler) -> int:
+    """Under overlap a request's committed KV does not yet count the round that is running."""
+    return sum(result.speculative_num_draft_tokens or 0 for _, result in scheduler.result_queue)
+
+
+def _give_back(scheduler: Scheduler, reqs: Sequence[Req], kept: int) -> None:
+    for kv in (req.kv for req in reqs if req.kv.holds_kv):
+        end = ceil_align(kv.kv_committed_len + kept, scheduler.page_size)
+        if end < kv.kv_allocated_len:
+            scheduler.tree_cache.free_kv_row(kv, [(end, kv.kv_allocated_len)])
+            kv.kv_allocated_len = end
+
 
 def _widen_request_rows(original: Callable[[], int]) -> int:
-    """SGLang reserves slots for two rounds ahead, yet widens request rows for only one."""
+    """Two of the widest rounds may lie ahead, yet SGLang widens request rows for only one."""
     return original() + get_alloc_reserve_per_decode()
-
-
-def _fit_answer_to_pool(
-    original: Callable[..., int | None],
-    allocator: BaseTokenToKVPoolAllocator,
-    *args: Any,
-    **kwargs: Any,
-) -> int | None:
-    """Shortens an answer that would fill the pool, so that its reserved slots still fit."""
-    without_reserve = original(allocator, *args, **kwargs)
-    if not without_reserve:
-        return without_reserve
-    kwargs["token_capacity"] -= get_alloc_reserve_per_decode()
-    return original(allocator, *args, **kwargs) or 1  # the first token needs no round
 
 
 def _keep_only_written_kv(original: Callable[..., bool], sessions: object, req: Req) -> bool:
@@ -40,7 +99,9 @@ def _keep_only_written_kv(original: Callable[..., bool], sessions: object, req: 
 
 
 HOOKS: Hooks = {
+    Seam.UPDATE_RUNNING_BATCH: _reserve_for_the_round,
+    Seam.RESERVE_PER_DECODE: lambda original: _reserve or original(),
+    Seam.ADMIT_REQUEST: _admit_as_plain_decoding_would,
     Seam.EXTRA_ROW_LENGTH: _widen_request_rows,
-    Seam.MAX_NEW_TOKENS_FOR_MEMORY: _fit_answer_to_pool,
     Seam.CACHE_SESSION_TURN: _keep_only_written_kv,
 }

@@ -15,6 +15,7 @@ from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.runtime_context import get_exec, get_memory
 from torch.cuda import Event
 
+from spectre_runtime.engine.cpu.threads import threads_asleep
 from spectre_runtime.engine.passes.device import SPIN_S, Stopwatch
 from spectre_runtime.engine.passes.pools import kv_tokens_in_use
 from spectre_runtime.engine.target.host_timer import HostTimer
@@ -58,6 +59,8 @@ class SchedulerBridge:
         addresses = tuple(filterfalse(is_name, spec.draft_endpoints))
         fixed = structs.replace(spec, draft_endpoints=addresses)
         link = TargetSockets(addresses, secret, spin_s)
+        if spec.device == "cpu":
+            link.while_asleep = threads_asleep
         if scheduler.idle_sleeper is not None:
             link.wake(scheduler.idle_sleeper.poller)
         self._rounds = rounds = TargetRounds(fixed, capabilities, link, time.time)
@@ -108,11 +111,15 @@ class SchedulerBridge:
         self._track_pass(stopwatch, tokens, commit)
         self._rounds.work_ahead()
 
+    def widest_wanted(self, batch_size: int) -> int:
+        return self._rounds.widest_wanted(batch_size)
+
     def next_round(
         self,
         batch: ScheduleBatch,
-        can_prepare_ahead: Callable[[int], bool] = lambda _: False,
-        asks_first: bool = False,
+        can_prepare_ahead: Callable[[int], bool],
+        asks_first: bool,
+        max_width: int,
     ) -> Round:
         """Plans a round and gathers its drafts, unless its pass is to be prepared ahead of them.
 
@@ -124,7 +131,8 @@ class SchedulerBridge:
             self._commit_finished_passes(block=False)
             self._record_load()
             self._membership.apply()
-            planned = self._rounds.prepare([self._requests.get(req) for req in batch.reqs])
+            rows = [self._requests.get(req) for req in batch.reqs]
+            planned = self._rounds.prepare(rows, max_width)
             planned.prepared_ahead = planned.plan.waits and can_prepare_ahead(planned.width)
             if planned.prepared_ahead and (asks_first or not self._in_flight):
                 self._rounds.ask(planned, self._await_last_pass)

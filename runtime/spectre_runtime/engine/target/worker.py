@@ -61,6 +61,7 @@ class SpeculativeWorker(BaseSpecWorker):
         self._penalties = RunningPenalties(self.model_runner.model_config.vocab_size, self._device)
         self._host_seq_lens: HostSeqLens | None = None
         self._prepares_ahead = False
+        self.max_width = 1  # for which the batch has KV slots
         self._states: RecurrentStates | None = None
         if is_recurrent(self.model_runner.model_config):
             install_hooks(recurrent.HOOKS)  # only here, since their modules take long to import
@@ -115,6 +116,11 @@ class SpeculativeWorker(BaseSpecWorker):
                 head_depths=self._head.depths if self._head else (),
             )
             self.bridge = SchedulerBridge(scheduler, spec, capabilities)
+
+    def next_widths(self, batch_size: int) -> list[int]:
+        """Those that the next round may want, in rising order."""
+        widest = self._from_first_rank(self.bridge and self.bridge.widest_wanted(batch_size))
+        return [width for width in self._backends.widths if width <= widest]
 
     def forward_batch_generation(
         self,
@@ -208,6 +214,7 @@ class SpeculativeWorker(BaseSpecWorker):
             batch,
             lambda width: self._prepares_ahead and self._backends.has_graph(width, len(batch.reqs)),
             asks_first=self._host_seq_lens is not None,
+            max_width=self.max_width,
         )
 
     def _late_drafts(self, planned: Round | None) -> list[list[int]]:

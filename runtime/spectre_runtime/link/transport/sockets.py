@@ -9,7 +9,7 @@ import os
 import select
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 
 import zmq
@@ -96,6 +96,7 @@ class TargetSockets:
         self._direct: dict[int, Connection] = {}
         self._spin_s = spin_s
         self.on_spin: Callable[[float], None] = lambda seconds: None  # told the CPU time of waits
+        self.while_asleep: Callable[[], AbstractContextManager[None]] = nullcontext
         self._readable = select.epoll()
         self._poller = zmq.Poller()
         self._pollers: list[zmq.Poller] = []
@@ -150,7 +151,8 @@ class TargetSockets:
         started, used = time.monotonic(), time.thread_time()
         while not (frames := self._arrived()) and (waited := time.monotonic() - started) < timeout:
             if waited >= self._spin_s:
-                self._poller.poll(math.ceil((timeout - waited) * 1e3))
+                with self.while_asleep():
+                    self._poller.poll(math.ceil((timeout - waited) * 1e3))
         self.on_spin(time.thread_time() - used)
         return frames
 

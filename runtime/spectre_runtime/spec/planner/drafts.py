@@ -37,11 +37,16 @@ class DraftChooser:
     def widths(self, round_: Round) -> Sequence[int]:
         if round_.prepared_ahead:
             return [round_.width]
+        return [width for width in self.allowed_widths(round_) if width <= round_.batch.max_width]
+
+    def allowed_widths(self, round_: Round) -> Sequence[int]:
         widths, tuning = self._costs.widths, round_.plan.tuning
         return widths if tuning.mode == "auto" else [w for w in widths if w <= tuning.gamma]
 
-    def gains_at_hand(self, round_: Round, requests: Sequence[Request]) -> list[list[float]]:
-        most = self.widths(round_)[-1] - 1
+    def gains_at_hand(
+        self, round_: Round, requests: Sequence[Request], width: int
+    ) -> list[list[float]]:
+        most = width - 1
         return [self._at_hand(round_, r, min(most, r.max_drafts))[1].gains for r in requests]
 
     def ask(self, round_: Round) -> None:
@@ -50,7 +55,7 @@ class DraftChooser:
         if round_.plan.selection is Selection.ADAPTIVE and lead.wait_seconds(round_, requests):
             rows = rows_to_ask(
                 self.cost(round_),
-                self.gains_at_hand(round_, requests),
+                self.gains_at_hand(round_, requests, self.widths(round_)[-1]),
                 [lead.expected_gains(round_, request) for request in requests],
                 self.widths(round_),
                 lambda rows: lead.wait_seconds(round_, [requests[row] for row in rows]),
@@ -65,11 +70,11 @@ class DraftChooser:
                 self._choose(round_)
                 round_.kind = "serial" if any(round_.drafts) else "plain"
         elif selection is Selection.ON_DEVICE:
-            round_.drafts = lead.drafts(round_)
+            round_.drafts = _within_width(round_, lead.drafts(round_))
         elif selection is Selection.PLANNED and round_.prepared_ahead:
             alternatives = self._alternatives(round_)  # while the lead drafts, so at no cost
             lead.collect(round_)
-            round_.drafts = lead.drafts(round_)
+            round_.drafts = _within_width(round_, lead.drafts(round_))
             _substitute(round_, alternatives)
         else:
             lead.collect(round_)
@@ -122,6 +127,12 @@ class DraftChooser:
     def _at_hand(self, round_: Round, request: Request, most: int) -> tuple[str, Proposal]:
         named = [(n, self._sources[n].propose(request, most)) for n in round_.plan.instant]
         return max(named, key=lambda each: sum(each[1].gains), default=("", NO_PROPOSAL))
+
+
+def _within_width(round_: Round, drafts: list[list[int]]) -> list[list[int]]:
+    """The lead drafts for its own estimate, which the planner may have narrowed."""
+    most = round_.width - 1
+    return drafts if max(map(len, drafts)) <= most else [row[:most] for row in drafts]
 
 
 def _substitute(round_: Round, alternatives: Sequence[_Alternative]) -> None:

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from spectre_runtime.request import Request
-from spectre_runtime.tuning import RoundKind, Tuning
+from spectre_runtime.tuning import GAMMA_LIMIT, RoundKind, Tuning
 
 # A plan gives way only to one that is clearly better, so that noise does not make it flap.
 SWITCH_MARGIN = 1.02
@@ -19,6 +19,7 @@ class Batch(NamedTuple):
     requests: Sequence[Request]  # those that can speculate
     size: int  # with those that cannot
     context: int  # the requests' mean length
+    max_width: int = GAMMA_LIMIT  # for which the engine has room
 
 
 @dataclass(frozen=True, kw_only=True)

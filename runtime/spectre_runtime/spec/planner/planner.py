@@ -20,6 +20,8 @@ from spectre_runtime.spec.planner.selection import best_pass
 from spectre_runtime.spec.round import Round
 from spectre_runtime.spec.sources.base import DraftSource
 
+NO_ROOM = "memory has no room for drafts"
+
 _SAMPLED_REQUESTS = 8  # that stand for a batch
 _CATCH_UP_MARGIN = 0.005  # for each request, whose longer run the lead must take in afterwards
 _NO_ESTIMATE = Estimate("plain", 1, "no source can lead a round")
@@ -33,6 +35,7 @@ class Planner:
         self._costs = costs
         self._chooser = chooser
         self._lead: str | None = None
+        self.wanted_width: int | None = None  # of the latest round, had there been room
         self._sampled = 0
         self._gain = Average(1)
         self.host_overhead = Average(16)  # seconds for which an adaptive round leaves a GPU idle
@@ -41,8 +44,12 @@ class Planner:
         plan = self._lead_plan(batch)
         round_ = Round(plan, batch, rows, plan.kind, plan.width, [[] for _ in rows])
         if width := self._adaptive_width(round_):
-            round_.plan = replace(plan, selection=Selection.ADAPTIVE, width=width, waits=True)
-            round_.width = width
+            # Where padding is free, each request's drafts may be as long as they come.
+            wanted = self._costs.widths[-1] if self._costs.is_ragged else width
+            self.wanted_width = max(self.wanted_width or 1, wanted)
+            if batch.max_width > 1:
+                round_.width = width = min(width, batch.max_width)
+                round_.plan = replace(plan, selection=Selection.ADAPTIVE, width=width, waits=True)
         return round_
 
     def _lead_plan(self, batch: Batch) -> RoundPlan:
@@ -50,7 +57,9 @@ class Planner:
         estimates = [(name, e) for name, source in sources if (e := source.estimate(batch))]
         lead, best = max(estimates, key=self._merit, default=(None, _NO_ESTIMATE))
         instant = tuple(name for name, source in sources if source.is_instant(tuning))
-        self._lead = lead
+        self._lead, self.wanted_width = lead, best.width
+        if best.width > batch.max_width:
+            best = _narrowed(best, batch.max_width)
         if best.kind == "plain" or not best.can_draft:
             return RoundPlan(tuning, best, lead, instant, waits=best.needs_tokens)
         waits = best.needs_tokens or self._costs.is_ragged  # a CPU has no overlap to lose
@@ -88,12 +97,12 @@ class Planner:
         plan, requests = round_.plan, round_.batch.requests
         sample = self._next_sample(requests)
         scale = len(requests) / len(sample)
-        whole, widths = self._chooser.cost(round_), self._chooser.widths(round_)
+        whole, widths = self._chooser.cost(round_), self._chooser.allowed_widths(round_)
         # This gives the whole batch's rates, divided by `scale`.
         cost = replace(
             whole, batch=round(whole.batch / scale), verify=lambda n: whole.verify(n * scale)
         )
-        held = self._chooser.gains_at_hand(round_, sample)
+        held = self._chooser.gains_at_hand(round_, sample, widths[-1])
         is_planned = plan.selection is Selection.PLANNED
         # Twice in serial rounds, as the round after an adaptive one is not express either.
         idle = self.host_overhead.get(0.0) * (1 + (is_planned and plan.kind == "serial"))
@@ -116,3 +125,9 @@ class Planner:
             return requests
         self._sampled += _SAMPLED_REQUESTS
         return [requests[(self._sampled + n) % len(requests)] for n in range(_SAMPLED_REQUESTS)]
+
+
+def _narrowed(estimate: Estimate, width: int) -> Estimate:
+    if width == 1:
+        return Estimate("plain", 1, NO_ROOM)
+    return replace(estimate, width=width, depth=min(estimate.depth, width - 1))
