@@ -35,8 +35,8 @@ _NOT_INHERITED = (
 _CPU_TUNING = {
     # Every pass streams all the weights, which huge pages make cheaper.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-    # OpenMP's idle threads would spin for milliseconds, on cores that the other model now needs.
-    "GOMP_SPINCOUNT": "30000",
+    # Threads stay awake within a pass. engine/cpu/threads.py has the exceptions.
+    "GOMP_SPINCOUNT": "1000000",
 }
 
 

@@ -11,11 +11,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import torch
+import torch.distributed as dist
 from sglang.srt.arg_groups import model_hook
 from sglang.srt.arg_groups.choices import add_attention_backend_choices
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.mem_cache.allocation import get_last_loc_torch
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.runtime_context import get_parallel
 from sglang.srt.server_args import ServerArgs
 
 from spectre_runtime.engine.cpu import tokenizer, weights
@@ -78,6 +80,17 @@ def _fork_workers(original: Callable[..., None], *args: Any, **kwargs: Any) -> N
     multiprocessing.set_start_method("fork", force=True)
 
 
+def _one_group_for_one_rank(original: Callable[..., None], **options: Any) -> None:
+    """Each Gloo group has a thread that wakes 100 times a second, and interrupts a pass."""
+    new_group = dist.new_group
+    if get_parallel().tp_size == 1:
+        dist.new_group = lambda *_, **__: dist.group.WORLD  # type: ignore[assignment]
+    try:
+        original(**options)
+    finally:
+        dist.new_group = new_group
+
+
 def _once_listening(original: Callable[..., None], server_args: ServerArgs) -> None:
     """With no warm-up before it, SGLang's call to its own server can come before the socket."""
     address, deadline = urlsplit(server_args.url()), time.monotonic() + _LISTEN_TIMEOUT_S
@@ -95,6 +108,7 @@ HOOKS: Hooks = {
     Seam.SOFT_CAP_LOGITS: _soft_cap,
     Seam.CHECK_MODEL_ARGUMENTS: _accept_our_backend,
     Seam.SET_UP_ENVIRONMENT: _fork_workers,
+    Seam.JOIN_RANKS: _one_group_for_one_rank,
     Seam.AFTER_SERVER_WARMUP: _once_listening,
     Seam.LAUNCH_SCHEDULERS: tokenizer.load_before_fork,
     Seam.LOAD_TOKENIZER: tokenizer.load_once,

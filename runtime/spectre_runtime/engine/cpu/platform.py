@@ -10,6 +10,7 @@ from sglang.srt.platforms.interface import SRTPlatform
 from torch import Tensor
 
 from spectre_runtime.engine.cpu.process import pin_scheduler
+from spectre_runtime.engine.cpu.threads import spin_less_under_contention
 from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.engine.startup.arguments import ALGORITHM, CPU_ATTENTION
 from spectre_runtime.engine.startup.hook_registry import install_hooks
@@ -48,6 +49,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         install_hooks(hooks_for(model))
         optimize(model)
         pin_scheduler()
+        spin_less_under_contention()
 
 
 def hooks_for(model: Any) -> Hooks:

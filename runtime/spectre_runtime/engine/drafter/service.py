@@ -3,12 +3,14 @@
 import os
 import secrets
 import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import zmq
 from sglang.srt.managers.schedule_batch import NextBatchPlan, ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
 
+from spectre_runtime.engine.cpu.threads import threads_asleep
 from spectre_runtime.engine.drafter.model import SglangDraftModel
 from spectre_runtime.engine.drafter.status import fixed_status, publish_status
 from spectre_runtime.engine.passes.device import SPIN_S, describe_device
@@ -59,6 +61,7 @@ class DraftService:
             for source in self._socket.sources:
                 scheduler.idle_sleeper.poller.register(source, zmq.POLLIN)
         self._spin_s = SPIN_S if has_graphs(scheduler.tp_worker.model_runner) else 0.0
+        self._while_asleep = threads_asleep if spec.device == "cpu" else nullcontext
         self._last_step = self._next_expiry = 0.0
         self.has_work = False
         self._must_drain = self._is_drained = False
@@ -122,7 +125,8 @@ class DraftService:
             if now > until + _HOUSEKEEPING_S:
                 return
             spins = self.has_work or now - self._last_step < self._spin_s
-            ready = poller.poll(0 if spins else int(1e3 * _HOUSEKEEPING_S))
+            with nullcontext() if spins else self._while_asleep():
+                ready = poller.poll(0 if spins else int(1e3 * _HOUSEKEEPING_S))
             if any(source not in self._socket.sources for source, _ in ready):
                 return
             self._priority.native_had_its_turn()
