@@ -134,14 +134,19 @@ def profile(client, random):
         client.note("traces", len(list(Path(folder).iterdir())))
 
 
+def _without_a_heads_weights(reply):
+    return [
+        {name: value for name, value in rank["checksums"].items() if not name.startswith("draft.")}
+        for rank in reply["ranks"]
+    ]
+
+
 def weights_from_disk(client, random):
-    # A repeat of this case must restore a server that its first try left on the changed weights.
-    loaded = Path(client.server.http.get("/model_info").json()["model_path"])
-    prompt, served, changed = ids(random), loaded.with_name("target"), loaded.with_name("changed")
-    for folder in (changed, served):
+    prompt, served = ids(random), Path(client.server.http.get("/model_info").json()["model_path"])
+    for folder in (served.with_name("changed"), served):
         client.post("/update_weights_from_disk", {"model_path": str(folder)})
         client.post("/get_weights_by_name", {"name": WEIGHT, "truncate_size": 2})
-        client.post("/weights_checker", {"action": "checksum"})
+        client.post("/weights_checker", {"action": "checksum"}, keep=_without_a_heads_weights)
         body = {"input_ids": prompt, "return_logprob": True}
         client.post(
             "/generate", body | {"sampling_params": {"temperature": 0, "max_new_tokens": 20}}

@@ -263,6 +263,14 @@ def test_reasoning_tokens_end_with_the_answer(ours):
     assert reply["meta_info"]["reasoning_tokens"] == 4
 
 
+def test_the_cache_can_be_flushed_as_soon_as_a_reply_has_come(ours):
+    """Under overlap its request is still in a round then, and a weight update needs that flush."""
+    with ours.speculating("serial", gamma=8), ours.slowed(0.05):
+        for prompt in PROMPTS:
+            ours.tokens(prompt, 6)
+            assert ours.http.post("/flush_cache").is_success
+
+
 @pytest.mark.parametrize("role", ["target", "drafter"])
 def test_new_weights_serve_and_unfit_ones_leave_the_old(ours, folder, role):
     server, served = (ours if role == "target" else ours.drafter), folder / role

@@ -1,4 +1,4 @@
-"""Refuses a checkpoint that does not fit, before an update from disk has written any weight."""
+"""Refuses a checkpoint that does not fit before any weight is written, and lets a flush follow."""
 
 import logging
 import math
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 from sglang.srt.model_loader.loader import DefaultModelLoader
@@ -116,4 +117,24 @@ def _update_if_it_fits(
     return success, message
 
 
-HOOKS: Hooks = {Seam.LOAD_MODEL: _remember_shapes, Seam.LOAD_WEIGHTS_FROM_DISK: _update_if_it_fits}
+def _flush_after_the_last_reply(
+    original: Callable[..., bool], scheduler: Scheduler, *args: Any, **kwargs: Any
+) -> bool:
+    """Under overlap, finished requests pass through one more round after their reply has gone.
+
+    SGLang would refuse the flush meanwhile, and serve new weights from the old ones' cache.
+    """
+    batches = filter(None, (scheduler.running_batch, scheduler.last_batch))
+    if all(req.finished() for batch in batches for req in batch.reqs):
+        while scheduler.result_queue:
+            scheduler.process_batch_result(*scheduler.result_queue.popleft())
+        scheduler.running_batch.filter_batch()
+        scheduler.running_batch.batch_is_full, scheduler.last_batch = False, None
+    return original(scheduler, *args, **kwargs)
+
+
+HOOKS: Hooks = {
+    Seam.LOAD_MODEL: _remember_shapes,
+    Seam.LOAD_WEIGHTS_FROM_DISK: _update_if_it_fits,
+    Seam.FLUSH_CACHE: _flush_after_the_last_reply,
+}
