@@ -113,7 +113,6 @@ def test_drafts_evict_no_prefix_that_plain_decoding_keeps(dense, compare):
 def test_a_full_window_pool_retracts_no_more(windowed, compare):
     ours, plain = compare(windowed, lambda s: generate(s, prompts(8, 30), 60, ignore_eos=True))
     assert [r["output_ids"] for r in ours] == [r["output_ids"] for r in plain]
-    print(total(ours, "num_retractions"), total(plain, "num_retractions"))
     assert total(ours, "num_retractions") <= total(plain, "num_retractions") > 0
 
 

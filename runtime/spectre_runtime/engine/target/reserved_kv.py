@@ -16,7 +16,7 @@ from sglang.srt.utils.common import ceil_align
 
 from spectre_runtime.engine.seams import Hooks, Seam
 
-_EVICTABLE_SHARE = 1 / 8
+_HORIZON_TOKENS = 64  # of each answer, which the pool must hold before drafts get any slots
 
 _scheduler: Scheduler | None = None  # a process has one
 _reserve: int | None = None  # slots past a request's committed KV, once rounds have begun
@@ -55,19 +55,21 @@ def _admit_as_plain_decoding_would(
 def _room(scheduler: Scheduler, reqs: Sequence[Req]) -> int:
     """Slots that drafts may take, in the fuller pool if layers with a window have their own.
 
-    They evict only a small share of the prefix cache, and no more than the answers may yet need.
+    None around a retraction: drafts spread the requests' ends, and each end then readmits a request
+    into a pool that is still full. They evict no more of the cache than the answers soon would.
     """
     stats = scheduler.pool_stats_observer.get_pool_stats()
     pools = [(stats.full_available_size, stats.full_evictable_size)] * bool(stats.full_capacity)
     if stats.is_hybrid_swa and not is_swa_req_ring(scheduler.token_to_kv_pool_allocator):
         pools.append((stats.swa_available_size, stats.swa_evictable_size))
-    yet_needed = sum(
-        len(req.origin_input_ids) + req.sampling_params.max_new_tokens - req.kv.kv_allocated_len
-        for req in reqs
-    )
-    return min(
-        max(free, min(free + int(cached * _EVICTABLE_SHARE), yet_needed)) for free, cached in pools
-    )
+    soon_needed = 0
+    for req in reqs:
+        longest = len(req.origin_input_ids) + req.sampling_params.max_new_tokens
+        soon_needed += min(longest - req.kv.kv_allocated_len, _HORIZON_TOKENS)
+    is_filling = any(free + cached < soon_needed for free, cached in pools)
+    if is_filling or any(req.is_retracted for req in scheduler.waiting_queue):
+        return 0
+    return max(soon_needed, min(free for free, _ in pools))
 
 
 def _width_in_flight(scheduler: Scheduler) -> int:
