@@ -31,5 +31,15 @@ def graph_batches(width: int, offered: Sequence[int]) -> list[int]:
     return [n for n in kept if n not in padded]
 
 
+def flashinfer_workspace(requests: int, width: int, heads: int, kv_heads: int, size: int) -> int:
+    """Bytes for the partial outputs of a graph that verifies, with heads of this `size`.
+
+    FlashInfer pads each request to a tile of queries, so a narrow round of many needs the most.
+    """
+    tile = 128 if size < 256 else 64
+    tiles = -(-requests * width * (heads // kv_heads) // tile) + requests - 1
+    return tiles * tile * kv_heads * (size + 1) * 4
+
+
 def coarse_batches(offered: Sequence[int]) -> list[int]:
     return [n for n in offered if n in _COARSE_BATCHES or n == offered[-1]]

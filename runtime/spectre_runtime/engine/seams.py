@@ -75,6 +75,7 @@ class Seam(StrEnum):
     WARMUP_SPEC_INPUT = "speculative.spec_info.create_dummy_verify_input"
     MAX_LOGITS_ROWS = "model_executor.model_runner.ModelRunner.max_decode_logits_rows"
     PLAN_FLASHINFER_PREFILL = f"{_FLASHINFER}.FlashInferIndicesUpdaterPrefill.call_begin_forward"
+    AUTOTUNE_BUFFERS = "model_executor.runner.eager_runner.EagerRunner._autotune_buffers"
     MAMBA2_STATE_UPDATE = "layers.attention.mamba.mamba.selective_state_update"
 
     # Draft heads
@@ -90,6 +91,7 @@ class Seam(StrEnum):
     PREFIX_CACHE_OPTIONS = "mem_cache.cache_init_params.CacheInitParams.__init__"
     SHARE_SPARSE_INDICES = f"{_DRAFT_WORKER}._configure_qsa_mtp_index_share"
     DRAFT_INDEX_WIDTH = "speculative.spec_utils.draft_kv_indices_buffer_width"
+    SIZE_KV_TOKEN = "model_executor.pool_configurator.DefaultPoolConfigurator.__init__"
     GATHER_HEAD_STATE = "managers.overlap_utils.gather_spec_extras"
 
     # Adapters and images

@@ -8,6 +8,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+from sglang.srt.configs.model_config import AttentionArch
+from sglang.srt.mem_cache.draft_kv_budget import resolve_dflash_draft_cell_size
 from sglang.srt.server_args import ServerArgs
 
 from spectre_runtime.engine.seams import Hooks, Seam
@@ -50,6 +52,26 @@ def _room_past_the_context(original: Callable[..., int], rows: int, topk: int, c
     return original(rows, topk, context + 2 * GAMMA_LIMIT)
 
 
+def _count_own_kv(original: Callable[..., None], sizer: Any, pools: Any) -> None:
+    """SGLang counts a STANDALONE model's layers as the target's, which may be many times larger."""
+    head, own_bytes = pools.spec_aux_config, None
+    config, layers = head.draft_model_config, head.eagle_draft_num_layers
+    if (
+        pools.spec_algorithm.is_standalone()
+        and layers
+        and config.attention_arch == AttentionArch.MHA
+    ):
+        own_bytes = resolve_dflash_draft_cell_size(  # nothing in it is particular to DFlash
+            draft_model_config=config,
+            draft_num_layers=layers,
+            attn_tp_size=pools.draft_attn_tp_size,
+        )
+    head.eagle_draft_num_layers = None if own_bytes else layers
+    original(sizer, pools)
+    head.eagle_draft_num_layers = layers
+    sizer._cell_size += own_bytes or 0
+
+
 HOOKS: Hooks = {
     Seam.RESOLVE_HEAD_ARGUMENTS: _resolve_arguments,
     Seam.CREATE_SPECULATIVE_WORKER: lambda *_: SpeculativeWorker,
@@ -61,6 +83,7 @@ HOOKS: Hooks = {
     Seam.PREFIX_CACHE_OPTIONS: _cache_by_token_pairs,
     # Each width would keep sparse indices of its own, which go stale.
     Seam.SHARE_SPARSE_INDICES: lambda *_: None,
+    Seam.SIZE_KV_TOKEN: _count_own_kv,
     Seam.DRAFT_INDEX_WIDTH: _room_past_the_context,
     # Our passes clamp their positions, so an answer may fill the whole context.
     Seam.RESERVED_CONTEXT: lambda _: 0,

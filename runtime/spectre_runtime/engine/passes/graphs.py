@@ -4,15 +4,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from sglang.srt.environ import envs
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 
 from spectre_runtime.engine.seams import Hooks, Seam
-from spectre_runtime.widths import coarse_batches, graph_batches
+from spectre_runtime.widths import coarse_batches, flashinfer_workspace, graph_batches
 from spectre_runtime.worker_spec import TargetSpec, current_spec
 
+_PHASES = ("prefill", "decode")
 _max_batch_size: int | None = None  # of the set that is being captured, if it is a coarse one
 
 
@@ -52,6 +54,7 @@ def _fewer_batch_sizes(
     original: Callable[..., Any], runner: ModelRunner, captured_req_width: int = 1, **options: Any
 ) -> tuple[list[int], list[int]]:
     sizes, compiled = original(runner, captured_req_width, **options)
+    sizes = _within_workspace(runner, captured_req_width, sizes)
     is_target = isinstance(current_spec(), TargetSpec)
     if is_target and get_exec().graph.disable_cuda_graph_padding:
         return sizes, compiled
@@ -60,6 +63,19 @@ def _fewer_batch_sizes(
     elif is_target:
         sizes = graph_batches(captured_req_width, sizes)
     return sizes, [size for size in compiled if size in sizes]
+
+
+def _within_workspace(runner: ModelRunner, width: int, sizes: list[int]) -> list[int]:
+    """With many KV heads the largest graphs would overflow FlashInfer's, and end the start."""
+    if runner.is_draft_worker:  # a head's runners do not state their width
+        width = get_spec().speculative_num_draft_tokens
+    backends = (getattr(runner, f"{each}_attention_backend_str", "") for each in _PHASES)
+    if width == 1 or "flashinfer" not in backends or runner.use_mla_backend:
+        return sizes
+    config, tp = runner.model_config, get_parallel().attn_tp_size
+    shape = config.num_attention_heads // tp, config.get_num_kv_heads(tp), config.v_head_dim
+    room = envs.SGLANG_FLASHINFER_WORKSPACE_SIZE.get()
+    return [size for size in sizes if flashinfer_workspace(size, width, *shape) < room] or sizes[:1]
 
 
 HOOKS: Hooks = {Seam.GRAPH_BATCH_SIZES: _fewer_batch_sizes}

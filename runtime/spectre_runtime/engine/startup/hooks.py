@@ -12,6 +12,7 @@ from spectre_runtime.engine.startup import borrowed
 from spectre_runtime.engine.startup.hook_registry import install_hooks
 from spectre_runtime.engine.target import (
     adapters,
+    autotune,
     late_drafts,
     media,
     replicas,
@@ -36,7 +37,7 @@ def install(spec: WorkerSpec) -> None:
         groups += [input_embeds.HOOKS, logit_processors.HOOKS, weight_updates.HOOKS]
     if isinstance(spec, TargetSpec):
         target.register()
-        groups += [target.HOOKS, late_drafts.HOOKS, reserved_kv.HOOKS, stops.HOOKS]
+        groups += [target.HOOKS, late_drafts.HOOKS, reserved_kv.HOOKS, stops.HOOKS, autotune.HOOKS]
         groups += [adapters.HOOKS, media.HOOKS, reply_counts.HOOKS, streams.HOOKS]
     if isinstance(spec, TargetSpec) and spec.head:
         # Only here, since SGLang's draft worker takes long to import.
