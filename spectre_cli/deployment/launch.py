@@ -15,6 +15,8 @@ from spectre_cli.reports.printing import print_json, say, stderr
 from spectre_runtime.client import Client
 from spectre_runtime.deploy.models.files import Report, fetch_weights
 from spectre_runtime.deploy.placement.assumed import assumed_node
+from spectre_runtime.deploy.placement.node import this_node
+from spectre_runtime.deploy.planning.advice import capacity_advice
 from spectre_runtime.deploy.planning.plan import Launch
 from spectre_runtime.deploy.planning.planner import plan_drafter, plan_up
 from spectre_runtime.deploy.planning.ports import next_free_port, planned_ports, reserve
@@ -38,24 +40,29 @@ def start(
     settings = resolved.settings
     if assume_gpus is not None and not dry_run:
         raise UsageError("--assume-gpus only plans. Add --dry-run, or drop it to use this machine.")
+    assumed = None
+    if assume_gpus is not None and isinstance(settings, UpSettings):
+        assumed = assumed_node(assume_gpus, settings)
 
     def plan() -> Launch:
         inspect = True if dry_run else None
         if isinstance(settings, DrafterSettings):
             return plan_drafter(settings, inspect=inspect)
-        node = None if assume_gpus is None else assumed_node(assume_gpus, settings)
-        return plan_up(settings, node, inspect=inspect)
+        return plan_up(settings, assumed, inspect=inspect)
 
     if dry_run:
         with stderr.status("Checking the plan") if stderr.is_terminal else nullcontext():
-            planned = plan().plan
+            planned, advice = plan().plan, []
+            if isinstance(settings, UpSettings):
+                advice = capacity_advice(settings, assumed or this_node(), planned)
         shown = resolved.shown()
         if planned.max_gamma:  # placement chooses it when the user does not
             shown["max_gamma"]["value"] = planned.max_gamma
         if as_json:
-            print_json({"settings": shown, "plan": planned})
+            capacity = planned.front.placement.capacity
+            print_json({"settings": shown, "plan": planned, "capacity": capacity, "advice": advice})
         else:
-            plan_view.show_dry_run(planned, shown)
+            plan_view.show_dry_run(planned, shown, advice)
         return
     report = _progress()
     _exit_on_sigterm(report)

@@ -2,13 +2,14 @@
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 
 from spectre_cli.reports.printing import print_json, say, stderr
 from spectre_cli.reports.status import measurements
 from spectre_runtime.client import Client, UnreachableError
 from spectre_runtime.deploy.placement.cpu import memory_warning
+from spectre_runtime.deploy.planning.advice import Advice
 from spectre_runtime.deploy.planning.link import is_loopback
 from spectre_runtime.deploy.planning.plan import DeploymentPlan, Launch
 from spectre_runtime.deploy.settings import ServerSettings
@@ -50,6 +51,19 @@ def speculation_lines(plan: DeploymentPlan) -> list[str]:
     return [f"{'lookup':<10} {lookup}", f"{'rounds':<10} {widest}"]
 
 
+def capacity_lines(plan: DeploymentPlan, advice: Sequence[Advice] = ()) -> list[str]:
+    if not (held := plan.front.placement.capacity):
+        return []
+    ours = f"KV for {held.kv_tokens:,} tokens and at most {held.requests:,} requests"
+    lines = [f"{ours}; plain SGLang has {held.plain_kv_tokens:,} and {held.plain_requests:,}"]
+    if held.kv_tokens < held.context:
+        lines.append(f"that is less than one context of {held.context:,} tokens")
+    for each in advice:
+        instead = f" in place of {each.without}" if each.without else ""
+        lines.append(f"{each.flags}{instead} gives {each.kv_tokens:,} tokens")
+    return [f"{'' if number else 'capacity':<10} {line}" for number, line in enumerate(lines)]
+
+
 def _revision_lines(plan: DeploymentPlan) -> list[str]:
     commits = {worker.name: worker.revision for worker in plan.workers}
     if plan.head and not plan.head.is_bundled:
@@ -57,7 +71,9 @@ def _revision_lines(plan: DeploymentPlan) -> list[str]:
     return [f"{name:<10} at commit {commit}" for name, commit in commits.items() if commit]
 
 
-def show_dry_run(plan: DeploymentPlan, settings: Mapping[str, Mapping[str, object]]) -> None:
+def show_dry_run(
+    plan: DeploymentPlan, settings: Mapping[str, Mapping[str, object]], advice: Sequence[Advice]
+) -> None:
     say("Settings", "bold")
     for key, entry in sorted(settings.items(), key=lambda item: item[1]["source"] == "default"):
         value, source = entry["value"], entry["source"]
@@ -65,7 +81,7 @@ def show_dry_run(plan: DeploymentPlan, settings: Mapping[str, Mapping[str, objec
         say(f"  {key:<20} {text:<40} {source}", "dim" if source == "default" else None)
     assumed = f", on assumed GPUs ({plan.assumed_gpus})" if plan.assumed_gpus else ""
     say(f"\nPlacement{assumed}", "bold")
-    for line in (*placement_lines(plan), *speculation_lines(plan)):
+    for line in (*placement_lines(plan), *speculation_lines(plan), *capacity_lines(plan, advice)):
         say(f"  {line}")
     if on_gpus := [worker for worker in plan.workers if worker.placement.gpus]:
         each = ", ".join(f"{w.name} {gib(w.placement.working_bytes)}" for w in on_gpus)

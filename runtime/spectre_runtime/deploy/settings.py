@@ -188,19 +188,37 @@ class UpSettings(_extended(ServerSettings, Tuning, TargetSpec), frozen=True, kw_
         Indices | None, Setting(PLACEMENT, "LIST", "Such as 0,1, within CUDA_VISIBLE_DEVICES")
     ] = None
     target_cpus: Annotated[Indices | None, Setting(PLACEMENT, "LIST", "Cores, such as 0-3")] = None
+    draft_kv_share: Annotated[
+        Share | None,
+        Setting(
+            LINK,
+            "SHARE",
+            "The most KV that drafts may hold",
+            "0.5, or 1 for a private drafter on the target's GPU",
+            needs=_DRAFTER,
+        ),
+    ] = None
     drafter_wait: Annotated[
         Seconds, Setting(LINK, "SECONDS", "Wait so long for a remote drafter, then serve without")
     ] = 20
+
+    @property
+    def shares_drafter(self) -> bool:
+        """Whether the user has prepared a local drafter for clients of its own."""
+        sets_priority = self.native_every != declarations(DrafterSpec)["native_every"].default
+        return bool(self.draft_host or self.draft_port or self.draft_kv_share or sets_priority)
 
     def tuning(self) -> Tuning:
         tuning = Tuning(**self.values_for(Tuning))
         max_gamma = self.max_gamma or DEFAULT_MAX_GAMMA
         return tuning.changed({"gamma": self.gamma or min(tuning.gamma, max_gamma)}, max_gamma)
 
-    def of_drafter(self, **own: Any) -> "DrafterSettings":
+    def of_drafter(self, private: bool, **own: Any) -> "DrafterSettings":
         """A local drafter's settings. It gets none of those that describe the target's model."""
         values = self.values_for(ServerSettings)
         del values["served_model_name"], values["context_length"], values["mem_fraction_static"]
+        usual_share = 1.0 if private else declarations(DrafterSpec)["draft_kv_share"].default
+        values["draft_kv_share"] = self.draft_kv_share or usual_share
         for parser in ("tool_call_parser", "reasoning_parser"):
             values[parser] = "off" if values[parser] == "off" else "auto"
         return DrafterSettings(**values | own)

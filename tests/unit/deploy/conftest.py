@@ -1,5 +1,7 @@
 import itertools
+import json
 import os
+import shlex
 import socket
 import sys
 
@@ -12,6 +14,8 @@ from spectre_cli.app import main
 from spectre_runtime.deploy.planning.planner import plan_up
 from spectre_runtime.deploy.settings import UpSettings
 from tests.unit.deploy.described import QWEN3_06B, QWEN3_32B, model_folder
+from tests.unit.deploy.local_hub import LocalHub
+from tests.unit.deploy.published import PUBLISHED
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +35,30 @@ def hub(tmp_path, monkeypatch):
         lambda: httpx.Client(transport=httpx.MockTransport(answer), follow_redirects=True)
     )
     huggingface_hub.set_client_factory(default_client_factory)
+
+
+@pytest.fixture
+def published(hub, monkeypatch):
+    """A hub with the published models. It states no sizes, so they come from the configs."""
+    local = LocalHub()
+    for name, (config, _) in PUBLISHED.items():
+        local.add(name, config)
+    hub(local)
+    monkeypatch.setattr("spectre_runtime.deploy.models.hub.file_size", lambda *_: 0)
+    return local
+
+
+@pytest.fixture
+def dry_run(spectre, published):
+    """The result as JSON, or as text on one line."""
+
+    def run(line, gpus, as_json=True):
+        call = ("up", *shlex.split(line), "--dry-run", "--assume-gpus", gpus)
+        code, out, errors = spectre(*call, *["--json"] * as_json)
+        assert code == 0, errors
+        return json.loads(out) if as_json else " ".join(out.split())
+
+    return run
 
 
 @pytest.fixture

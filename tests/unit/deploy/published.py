@@ -1,6 +1,17 @@
 """Configs of current models at their published sizes, cut down to the keys that planning reads."""
 
-from tests.unit.deploy.described import BLOCK_FP8, QWEN3_06B, QWEN3_235B, shape
+from functools import partial
+
+from tests.unit.deploy.described import (
+    BLOCK_FP8,
+    QWEN3_06B,
+    QWEN3_32B,
+    QWEN3_235B,
+    SMOLLM2,
+    SMOLLM2_17B,
+    SMOLLM2_135M,
+    shape,
+)
 
 
 def _text(name, model_type, config):
@@ -175,7 +186,20 @@ NEMOTRON_SUPER = _text(
     | {"block_configs": [{"attention": block} for block in _BLOCKS * 40]}
     | {"auto_map": {"AutoConfig": "configuration_decilm.DeciLMConfig"}},
 )
-_QWEN3_235B_FP8 = QWEN3_235B | BLOCK_FP8 | {"num_experts_per_tok": 8}
+_QWEN3_235B = _text("Qwen3MoeForCausalLM", "qwen3_moe", QWEN3_235B | {"num_experts_per_tok": 8})
+_llama, _qwen2 = (
+    partial(_text, "LlamaForCausalLM", "llama"),
+    partial(_text, "Qwen2ForCausalLM", "qwen2"),
+)
+LLAMA33_70B = _llama(shape(8192, 80, 64, 8, 28672, **_sized(128256, 131072)))
+LLAMA32_1B = _llama(shape(2048, 16, 32, 8, 8192, **_sized(128256, 131072), **_TIED))
+_R1_32B = _qwen2(shape(5120, 64, 40, 8, 27648, **_sized(152064, 131072)))
+_R1_15B = _qwen2(shape(1536, 28, 12, 2, 8960, **_sized(151936, 131072)))
+EAGLE3_32B = _text(
+    "LlamaForCausalLMEagle3",
+    "llama",
+    shape(5120, 1, 64, 8, 25600, head_dim=128, draft_vocab_size=32000),
+)
 
 # By hub id, each with the billions of parameters that its publisher states.
 PUBLISHED = {
@@ -190,7 +214,16 @@ PUBLISHED = {
     "mistralai/Mistral-7B-Instruct-v0.1": (MISTRAL_7B, 7.2),
     "meta-llama/Llama-4-Scout-17B-16E-Instruct": (LLAMA4_SCOUT, 109),
     "Qwen/Qwen3-0.6B": (_text("Qwen3ForCausalLM", "qwen3", QWEN3_06B), 0.6),
-    "Qwen/Qwen3-235B-A22B-FP8": (_text("Qwen3MoeForCausalLM", "qwen3_moe", _QWEN3_235B_FP8), 235),
+    "Qwen/Qwen3-235B-A22B-FP8": (_QWEN3_235B | BLOCK_FP8, 235),
+    "Qwen/Qwen3-235B-A22B": (_QWEN3_235B, 235),
+    "Qwen/Qwen3-32B": (_text("Qwen3ForCausalLM", "qwen3", QWEN3_32B), 32.8),
+    "meta-llama/Llama-3.3-70B-Instruct": (LLAMA33_70B, 70.6),
+    "meta-llama/Llama-3.2-1B-Instruct": (LLAMA32_1B, 1.23),
+    "deepseek-ai/DeepSeek-R1-Distill-Qwen-32B": (_R1_32B, 32.8),
+    "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B": (_R1_15B, 1.78),
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": (_llama(SMOLLM2_17B), 1.7),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": (_llama(shape(960, 32, 15, 5, 2560, **SMOLLM2)), 0.36),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (_llama(SMOLLM2_135M), 0.135),
     "Qwen/Qwen3-VL-32B-Instruct": (QWEN3_VL_32B, 33),
     "Qwen/Qwen3-Next-80B-A3B-Instruct": (QWEN3_NEXT, 80),
     "Qwen/Qwen3.5-27B": (QWEN35_27B, 27),

@@ -90,7 +90,7 @@ def test_a_dry_run_needs_nothing_of_this_machine(spectre, pair, port, tmp_path):
     assert "taskset -c 900,901,902,903" in out
     assert plan["assumed_gpus"] == "2xH100"
     masks = [w["command"]["variables"]["CUDA_VISIBLE_DEVICES"] for w in plan["workers"]]
-    assert masks == ["0", "1"]
+    assert masks == ["0,1", "1"]
     assert plan["workers"][1]["url"].endswith(f":{port + 1}")
     assert not (tmp_path / "home").exists()
 
@@ -129,6 +129,6 @@ def test_the_manuals_table_is_what_placement_gives(plan):
     for gpus, row in rows:
         target, drafter = (w.placement for w in plan(assumed_node(gpus, SETTINGS)).workers)
         places = [",".join(gpu.label for gpu in place.gpus) for place in (target, drafter)]
-        working = f"{target.working_bytes / GIB:.1f} and {drafter.working_bytes / GIB:.1f}"
-        expected = [*places, f"{round(target.kv_tokens, -3):,}", working]
+        tokens = target.kv_tokens, target.capacity.plain_kv_tokens
+        expected = [*places, *(f"{round(each, -3):,}" for each in tokens)]
         assert [cell.strip() for cell in row.split("|")][:4] == expected, gpus

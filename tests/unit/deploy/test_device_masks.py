@@ -82,7 +82,7 @@ def mask(worker):
 
 def test_the_plan_follows_the_mask_and_names_a_lone_gpu_by_its_uuid(nvml, monkeypatch, plan):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,GPU-b2")
-    workers = plan(this_node()).workers
+    workers = plan(this_node(), tp=1).workers
     assert [mask(worker) for worker in workers] == ["GPU-c3", "GPU-b2"]
     assert workers[0].placement.describe().startswith("GPU 3 ")
     assert workers[0].placement.gpus[0].capability == 90

@@ -3,13 +3,11 @@
 import base64
 import json
 import re
-import shlex
 from pathlib import Path
 
 import pytest
 
 from spectre_cli.options.profile_files import built_in_profiles
-from spectre_cli.options.settings import resolve_up
 from spectre_runtime.deploy.models import architecture
 from spectre_runtime.deploy.models.files import open_model
 from spectre_runtime.deploy.models.names import hub_id
@@ -22,7 +20,6 @@ from spectre_runtime.deploy.units import GIB, MIB
 from spectre_runtime.errors import SpectreError, UsageError
 from tests.unit.deploy import published as p
 from tests.unit.deploy.described import BLOCK_FP8, QWEN3_06B, QWEN3_32B, gpu_node, node
-from tests.unit.deploy.local_hub import LocalHub
 
 ROOT = Path(__file__).parents[3]
 REQUESTS, SLOTS = "--max-running-requests", "--max-mamba-cache-size"
@@ -43,24 +40,6 @@ def sized(model):
         return footprint(open_model(model(config)), device, arguments.split(), None, widths)
 
     return make
-
-
-@pytest.fixture
-def dry_run(spectre, hub, monkeypatch):
-    """The plan as JSON. The hub states no sizes, so they come from the configs."""
-    local = LocalHub()
-    for name, (config, _) in p.PUBLISHED.items():
-        local.add(name, config)
-    hub(local)
-    monkeypatch.setattr("spectre_runtime.deploy.models.hub.file_size", lambda *_: 0)
-
-    def run(line, gpus, as_json=True):
-        call = ("up", *shlex.split(line), "--dry-run", "--assume-gpus", gpus)
-        code, out, errors = spectre(*call, *["--json"] * as_json)
-        assert code == 0, errors
-        return json.loads(out)["plan"] if as_json else " ".join(out.split())
-
-    return run
 
 
 @pytest.mark.parametrize("name", p.PUBLISHED)
@@ -151,6 +130,7 @@ def test_states_scratch_kv_and_weights_fit_the_gpu_together(plan, sized, gpus):
         assert place.state_bytes == states
         if place.gpus[0].index == 0:
             used += model.weights + states + place.kv_tokens * model.kv_token + place.working_bytes
+            used += 100 * MIB  # SGLang's cache of image features
     assert used == pytest.approx(79.2 * GIB, abs=MIB)
     assert made.front.placement.kv_tokens >= 8192 * told(made.front).number(REQUESTS)
 
@@ -196,7 +176,7 @@ def test_a_recurrent_drafter_runs_alone(model, port, config):
     ],
 )
 def test_the_users_requests_and_slots_stand(plan, arguments, requests, slots):
-    made = plan(gpu_node(4), p.QWEN35_27B, target_args=tuple(arguments.split()))
+    made = plan(gpu_node(4, 141), p.QWEN35_27B, target_args=tuple(arguments.split()))
     assert (told(made.front).number(REQUESTS), told(made.front).number(SLOTS)) == (requests, slots)
     assert (made.front.placement.tp, made.warnings) == (1, ())
 
@@ -312,17 +292,17 @@ def test_a_short_name_is_enough(name):
 def test_the_plan_says_which_drafter_was_chosen_or_that_lookup_drafts(dry_run):
     chosen = "chosen Qwen/Qwen3.5-0.8B, the smallest of the target's family"
     assert chosen in dry_run("--target Qwen3.5-27B", "2xH100", as_json=False)
-    assert not dry_run("--target Qwen3.5-27B --draft Qwen3.5-0.8B", "2xH100")["drafter_chosen"]
+    assert not dry_run("--target Qwen3.5-27B --draft Qwen3.5-0.8B", "2xH100")["plan"][
+        "drafter_chosen"
+    ]
     alone = dry_run("--target gpt-oss-120b", "1xH100", as_json=False)
     assert "lookup on, the only draft source" in alone
     assert "No smaller model with its tokenizer" in alone
 
 
-def test_the_profiles_of_these_families_fit_the_gpus_that_they_name(dry_run):
-    names = [n for n in built_in_profiles() if resolve_up({}, n).settings.target in p.PUBLISHED]
-    assert len(names) >= 9
-    for name in names:
-        text = (ROOT / f"spectre_cli/profiles/{name}.toml").read_text()
-        count = {"one": 1, "two": 2, "four": 4}[re.search(r"(\w+) 80 GB GPU", text)[1].lower()]
-        warnings = dry_run(f"--profile {name}", f"{count}xH100")["warnings"]
-        assert [text for text in warnings if "attention chunks" not in text] == [], name
+@pytest.mark.parametrize("name", [name for name in built_in_profiles() if "smol" not in name])
+def test_a_profile_fits_the_gpus_that_it_names(dry_run, name):
+    text = (ROOT / f"spectre_cli/profiles/{name}.toml").read_text()
+    count = {"one": 1, "two": 2, "four": 4, "eight": 8}[re.search(r"(\w+) 80 GB GPU", text)[1]]
+    warnings = dry_run(f"--profile {name}", f"{count}xH100")["plan"]["warnings"]
+    assert [text for text in warnings if "attention chunks" not in text] == []

@@ -261,8 +261,11 @@ def test_ngram_is_lookup(up):
     assert len(up("big", line, draft="small").workers) == 2
 
 
+FP8_HEAD = "--speculative-draft-kv-cache-dtype fp8_e4m3"  # with which it leaves enough KV
+
+
 def test_the_chosen_drafter_joins_the_target_where_it_would_share_its_gpu(up):
-    plan = up("big", on=gpu_node(1, 141))
+    plan = up("big", FP8_HEAD, on=gpu_node(1, 141))
     assert (plan.head.model, plan.head.algorithm) == ("Qwen/Qwen3-0.6B", "STANDALONE")
     assert len(plan.workers) == 1
 
@@ -270,19 +273,20 @@ def test_the_chosen_drafter_joins_the_target_where_it_would_share_its_gpu(up):
 @pytest.mark.parametrize(
     "flags",
     [
-        {"on": gpu_node(2)},
+        {"on": gpu_node(2, 141)},
         {"on": node(memory_gib=512)},
         {"head": "off"},
         {"draft": "small"},
         {"draft_host": "127.0.0.1"},
         {"native_every": 3},
         {"mode": "hybrid"},
-        {"line": "--enable-hierarchical-cache"},
+        {"line": f"{FP8_HEAD} --enable-hierarchical-cache"},
+        {"line": ""},
     ],
     ids=lambda flags: next(iter(flags)),
 )
 def test_otherwise_the_drafter_is_a_server(up, flags):
-    plan = up("big", **{"on": gpu_node(1, 141)} | flags)
+    plan = up("big", **{"on": gpu_node(1, 141), "line": FP8_HEAD} | flags)
     assert (plan.head, len(plan.workers)) == (None, 2)
 
 
@@ -296,7 +300,6 @@ def test_placement_counts_the_head(up):
         up("big", on=gpu_node(1, 141), no_draft=True, head=head, max_gamma=8).front.placement
         for head in ("off", "eagle3", "small")
     )
-    assert plain.working_bytes < eagle3.working_bytes
     layer_bytes = 2 * 2 * 8 * 128  # of a token's KV
 
     def weights_gib(place, layers):

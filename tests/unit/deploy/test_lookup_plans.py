@@ -50,10 +50,10 @@ def test_the_plan_says_whether_lookup_drafts(plan, settings, said):
     assert spec(made).max_gamma == 16
 
 
-def test_a_gpu_with_room_gets_16_and_pays_for_it(plan):
+def test_a_gpu_with_room_gets_16_within_sglangs_reserve(plan):
     wide, narrow = plan(gpu_node(2, 141)), plan(gpu_node(2, 141), max_gamma=8)
     assert (spec(wide).max_gamma, spec(narrow).max_gamma) == (16, 8)
-    assert wide.front.placement.working_bytes > narrow.front.placement.working_bytes
+    assert wide.front.placement.kv_tokens == narrow.front.placement.kv_tokens
     assert "short" not in lines(wide) + lines(narrow)
 
 

@@ -37,13 +37,14 @@ def flags(worker):
     ("machine", "expected"),
     [
         (gpu_node(1), ["0", "0"]),
-        (gpu_node(2), ["0", "1"]),
-        (gpu_node(8), ["0", "1"]),
+        (gpu_node(2), ["0,1", "1"]),
+        (gpu_node(8), ["0,1", "2"]),
+        (gpu_node(8, 141), ["0", "1"]),
         (gpu_node(4, 24), ["0,1,2,3", "3"]),
         (gpu_node(3, 48), ["0,1", "2"]),
         (node(gpu(0, used_gib=50), gpu(1)), ["1", "0"]),
         (node(gpu(0, used_gib=79), gpu(1)), ["1", "1"]),
-        (node(gpu(2), gpu(3)), ["2", "3"]),
+        (node(gpu(2, 141), gpu(3)), ["2", "3"]),
         (node(gpu(0, 80, uuid="MIG-aa"), gpu(0, 10, uuid="MIG-bb")), ["MIG-aa", "MIG-bb"]),
     ],
 )
@@ -58,20 +59,20 @@ def test_a_shared_gpu_is_divided_by_token_caps_that_fit_together(plan):
     target, drafter = (int(flags(w)["--max-total-tokens"]) for w in plan(gpu_node(1)).workers)
     weights = 2 * (32.76e9 + 0.6e9)
     pools = target * 64 * 8 * 128 * 4 + drafter * 28 * 8 * 128 * 4
-    assert min(target, drafter) > 16000
+    assert (target > 21000, drafter) == (True, 8192)
     # SGLang's floor for a large GPU, and two CUDA contexts.
-    assert (79.2 * GIB - weights - pools) / GIB == pytest.approx(11, abs=0.05)
+    assert (79.2 * GIB - weights - pools) / GIB == pytest.approx(10 * 78.7 / 80 + 1, abs=0.05)
 
 
 def test_a_context_length_is_given_room_or_refused(plan):
     assert plan(gpu_node(1), context_length=22000).front.placement.kv_tokens >= 22000
-    with pytest.raises(SpectreError, match="KV for 40,016 tokens"):
+    with pytest.raises(SpectreError, match="KV for 40,000 tokens"):
         plan(gpu_node(1), context_length=40000)
 
 
 def test_a_memory_fraction_is_honoured(plan):
     assert (
-        flags(plan(gpu_node(2), mem_fraction_static=0.85).front)["--mem-fraction-static"] == "0.85"
+        flags(plan(gpu_node(3), mem_fraction_static=0.85).front)["--mem-fraction-static"] == "0.85"
     )
     smaller, usual = (plan(gpu_node(1), mem_fraction_static=share) for share in (0.86, None))
     assert smaller.front.placement.kv_tokens < usual.front.placement.kv_tokens
@@ -83,13 +84,13 @@ def test_the_235b_takes_eight_gpus(plan, count, drafter_on):
 
 
 def test_drafters_spread_over_spare_gpus(plan):
-    assert masks(plan(gpu_node(3), drafts=[QWEN3_06B] * 3)) == ["0", "1", "2", "1"]
+    assert masks(plan(gpu_node(3, 141), drafts=[QWEN3_06B] * 3)) == ["0", "1", "2", "1"]
 
 
 def test_named_gpus_count_within_the_mask(plan):
     machine = node(gpu(4), gpu(5), gpu(6))
     assert masks(plan(machine, target_gpus=(1, 2))) == ["5,6", "4"]
-    assert masks(plan(machine, draft_gpus=(0,))) == ["5", "4"]
+    assert masks(plan(machine, draft_gpus=(0,))) == ["5,6", "4"]
 
 
 def test_a_pair_that_does_not_fit_says_what_is_needed_and_free(plan):
@@ -152,7 +153,7 @@ def test_offloaded_layers_leave_their_room_to_the_kv(plan):
 def test_an_awq_target_fits_where_the_full_one_does_not(plan):
     awq = QWEN3_32B | {"quantization_config": {"quant_method": "awq", "bits": 4}}
     assert masks(plan(gpu_node(2, 24), awq)) == ["0,1", "1"]
-    assert masks(plan(gpu_node(2, 32), awq)) == ["0", "1"]
+    assert masks(plan(gpu_node(2, 48), awq)) == ["0", "1"]
     with pytest.raises(SpectreError, match="on each of 2 GPUs"):
         plan(gpu_node(2, 24))
 

@@ -137,7 +137,7 @@ def test_costs_are_reused_only_for_the_same_setup(plan, model):
     costs = Costs(verify_ms={1: 20.0})
     save_costs(plan(NODE, *models).setup_key, costs)
     assert spec(plan(NODE, *models, mode="off").front).costs == costs
-    for change in ({"remeasure": True}, {"tp": 2}, {"target_args": ("--page-size", "16")}):
+    for change in ({"remeasure": True}, {"tp": 1}, {"target_args": ("--page-size", "16")}):
         assert spec(plan(NODE, *models, **change).front).costs is None
 
 

@@ -29,7 +29,7 @@ def value_of(worker, flag):
 
 
 def test_each_replica_gets_a_gpu_and_the_pool_that_it_would_have_alone(plan):
-    (target, drafter), (alone, _) = plan(gpu_node(4), dp=3).workers, plan(gpu_node(2)).workers
+    (target, drafter), (alone, _) = plan(gpu_node(4), dp=3).workers, plan(gpu_node(2), tp=1).workers
     assert (indices(target), indices(drafter)) == ([0, 1, 2], [3])
     assert (value_of(target, "--dp-size"), value_of(target, "--tp-size")) == ("3", "1")
     assert target.placement.kv_tokens == alone.placement.kv_tokens

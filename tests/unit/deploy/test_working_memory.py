@@ -1,13 +1,13 @@
 import pytest
 
 from spectre_runtime.deploy.models.files import open_model
+from spectre_runtime.deploy.placement import working_memory
 from spectre_runtime.deploy.placement.footprint import footprint
 from spectre_runtime.deploy.placement.server_options import (
     DRAFTER_CHUNK,
     BatchLimits,
     server_options,
 )
-from spectre_runtime.deploy.placement.working_memory import reserve
 from spectre_runtime.deploy.sglang_args.flags import SglangFlags
 from spectre_runtime.deploy.units import GIB, MIB
 from spectre_runtime.engine.startup.arguments import GPU_DRAFTER_CHUNK
@@ -20,6 +20,7 @@ from tests.unit.deploy.described import (
     gpu_node,
     node,
 )
+from tests.unit.deploy.published import GEMMA3_27B
 
 LOGITS_ROW = 4 * 151936
 
@@ -30,36 +31,37 @@ def told(worker):
 
 @pytest.fixture
 def estimate(model):
-    opened = open_model(model(QWEN3_32B))
-
-    def make(card, widths=(1,), arguments="", tp=1):
-        target = footprint(opened, "cuda", arguments.split(), verify_widths=widths)
-        return reserve(target, card, tp, server_options(target, card, tp, BatchLimits()))
+    def make(card, widths=(1,), arguments="", tp=1, config=QWEN3_32B, of=working_memory.estimate):
+        target = footprint(
+            open_model(model(config)), "cuda", arguments.split(), verify_widths=widths
+        )
+        return of(target, card, tp, server_options(target, card, tp, BatchLimits()))
 
     return make
 
 
-# What SGLang 0.5.23 reserves with its defaults, and the requests in its largest decode graph.
+# What SGLang 0.5.23 reserves with its defaults.
 @pytest.mark.parametrize(
-    ("total_gib", "tp", "mib", "requests"),
+    ("total_gib", "tp", "mib"),
     [
-        (16, 1, 4064, 8),
-        (24, 1, 7280, 48),
-        (24, 4, 7888, 160),
-        (48, 2, 7376, 32),
-        (80, 1, 13904, 256),
-        (141, 8, 15312, 512),
-        (180, 1, 26832, 512),
+        (16, 1, 4064),
+        (24, 1, 7280),
+        (24, 4, 7888),
+        (48, 2, 7376),
+        (80, 1, 13904),
+        (141, 8, 15312),
+        (180, 1, 26832),
     ],
 )
-def test_one_width_costs_sglangs_own_reserve_and_its_logits(estimate, total_gib, tp, mib, requests):
-    assert estimate(gpu(0, total_gib), tp=tp) == mib * MIB + requests * LOGITS_ROW
+def test_sglangs_own_fraction_is_known(estimate, total_gib, tp, mib):
+    fraction = estimate(gpu(0, total_gib), tp=tp, of=working_memory.sglang_fraction)
+    assert fraction == round(1 - mib / 1024 / total_gib, 3)
 
 
 def test_widths_pay_for_graphs_and_buffers_but_share_their_logits(estimate):
     # Two graphs at each width, of 1 and 16 requests.
     few = "--cuda-graph-bs-decode 1 16"
-    page_tables = 3 * 16 * 40960 * 4
+    page_tables = 4 * 16 * 40960 * 4
     plain, wide, both = (estimate(gpu(0), widths, few) for widths in ((1,), (1, 8), (1, 4, 8)))
     assert wide - plain == 2 * 8 * MIB + page_tables + 7 * 16 * LOGITS_ROW
     assert both - wide == 2 * 8 * MIB + page_tables
@@ -72,24 +74,34 @@ def test_flashinfer_pays_for_wrappers_and_indices_at_each_width(estimate):
     assert estimate(gpu(0), (1, 4, 8), f"{few} --attention-backend flashinfer") == both
 
 
+def test_flashinfer_pays_twice_for_a_model_with_windows(estimate):
+    few, ampere = "--cuda-graph-bs-decode 1 16", gpu(0, capability=80)
+    wide, both = (
+        estimate(ampere, widths, few, config=GEMMA3_27B) for widths in ((1, 8), (1, 4, 8))
+    )
+    assert both - wide == (2 + 2 * 5) * 8 * MIB + 9 * 64 * 131072
+
+
 def test_without_graphs_only_activations_and_metadata_are_left(estimate):
-    assert estimate(gpu(0), (1, 4, 8), "--disable-cuda-graph") == (512 + 12288 + 128) * MIB
+    assert estimate(gpu(0), (1, 4, 8), "--disable-cuda-graph") == (512 + 6144 + 128) * MIB
 
 
 def test_a_long_context_pays_for_its_request_table(plan):
     long = QWEN3_32B | {"max_position_embeddings": 2**20}
     usual, large, cut = (
-        plan(gpu_node(2, 141), config, target_args=("--disable-cuda-graph",), **more).front
+        plan(gpu_node(2, 141), config, tp=1, target_args=("--disable-cuda-graph",), **more).front
         for config, more in ((QWEN3_32B, {}), (long, {}), (long, {"context_length": 40960}))
     )
-    assert large.placement.working_bytes - usual.placement.working_bytes == 7.5 * GIB
+    assert (
+        large.placement.working_bytes == (0.5 + 8 + 6 + 0.125) * GIB > usual.placement.working_bytes
+    )
     assert cut.placement.working_bytes == usual.placement.working_bytes
 
 
 def test_one_h100_holds_the_pair_by_a_smaller_chunk_alone(plan):
     made = plan(gpu_node(1))
-    assert made.front.placement.arguments == ("--chunked-prefill-size", "2048")
-    assert told(made.front).number("--chunked-prefill-size") == 2048
+    assert made.front.placement.arguments == ("--chunked-prefill-size", "4096")
+    assert told(made.front).number("--chunked-prefill-size") == 4096
     assert told(made.workers[1]).number("--cuda-graph-max-bs-decode") == 128
     assert not any(told(worker).has("--max-running-requests") for worker in made.workers)
     assert made.warnings == ()
@@ -100,14 +112,14 @@ def test_a_gpu_with_room_keeps_sglangs_defaults(plan):
 
 
 def test_the_fraction_leaves_the_reserve_once_the_context_exists(plan):
-    target = plan(gpu_node(2)).front
+    target = plan(gpu_node(2), tp=1).front
     left = (79.2 - 0.5) * (1 - float(told(target).text("--mem-fraction-static")))
-    assert left == pytest.approx(10, abs=0.05)
+    assert left == pytest.approx(10 * 78.7 / 80, abs=0.05)
 
 
 def test_the_users_chunk_stands_and_is_paid_for(plan):
-    usual = plan(gpu_node(2)).front
-    own = plan(gpu_node(2), target_args=("--chunked-prefill=8192",)).front
+    usual = plan(gpu_node(2), tp=1).front
+    own = plan(gpu_node(2), tp=1, target_args=("--chunked-prefill=8192",)).front
     assert "--chunked-prefill-size" not in own.command.argv
     assert own.placement.working_bytes > usual.placement.working_bytes + GIB
 
@@ -148,13 +160,13 @@ def test_two_guests_of_one_model_are_both_paid_for(plan):
     [{"mem_fraction_static": 0.99}, {"target_args": ("--mem-fraction-static", "0.99")}],
 )
 def test_a_fraction_that_leaves_too_little_stands_with_a_warning(plan, setting):
-    made = plan(gpu_node(2), **setting)
+    made = plan(gpu_node(2), tp=1, **setting)
     assert told(made.front).text("--mem-fraction-static") == "0.99"
     assert "0.99 leaves" in made.warnings[0]
 
 
 def test_the_chunk_shrinks_to_keep_within_the_users_fraction(plan):
-    made = plan(gpu_node(2), mem_fraction_static=0.91)
+    made = plan(gpu_node(2), tp=1, mem_fraction_static=0.93)
     assert (told(made.front).number("--chunked-prefill-size"), made.warnings) == (2048, ())
 
 

@@ -49,6 +49,8 @@ class Architecture:
     weight_block: int | None = None  # of a block-FP8 checkpoint: weights that share one scale
     latent_attention: bool = False
     has_vision: bool = False
+    vision_share: float = 0  # of the memory for weights and KV, what SGLang takes back for images
+    graphs_take_images: bool = False  # or SGLang captures no prefill graphs while it takes them
     window: int | None = None  # of sliding attention, which is full attention up to that length
     window_layers: int = 0
     window_kv_heads: int = 0

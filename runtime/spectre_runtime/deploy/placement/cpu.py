@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import psutil
 
+from spectre_runtime.deploy.placement.capacity import cpu_capacity
 from spectre_runtime.deploy.placement.demand import Demand, Placement, chosen_cpus
 from spectre_runtime.deploy.placement.footprint import Footprint
 from spectre_runtime.deploy.placement.node import Node
@@ -80,7 +81,7 @@ def _place(
     tokens = model.pool_tokens or max(affordable, least)
     asked = model.flags.number("--max-running-requests") or MOST_STATE_REQUESTS
     requests = most_requests(lambda n: with_states(model, n).state_pool_bytes <= kv_budget, asked)
-    model = with_states(model, requests)
+    unplaced, model = model, with_states(model, requests)
     pools = tokens * model.kv_token + model.state_pool_bytes
     # The pools are made after the float32 weights, experts aside, are packed to half their size.
     packed = model.weights // 2 + 2 * model.architecture.expert_parameters
@@ -96,4 +97,5 @@ def _place(
         caution=state_caution(model),
         state_requests=model.requests,
         state_bytes=model.state_pool_bytes,
+        capacity=cpu_capacity(model, unplaced, tokens, kv_budget) if model.verify_widths else None,
     )

@@ -23,6 +23,17 @@ class Demand:
         return (self.target and self.settings.dp) or 1
 
 
+@dataclass(frozen=True)
+class Capacity:
+    """What one replica of the target holds, and what plain SGLang would in its place."""
+
+    kv_tokens: int
+    requests: int
+    plain_kv_tokens: int
+    plain_requests: int
+    context: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Placement:
     device: Literal["cpu", "cuda"]
@@ -32,6 +43,7 @@ class Placement:
     replicas: int = 1  # `cpus` and `gpus` are those of all, and `kv_tokens` is each one's
     kv_tokens: int
     shared: bool = False  # with another worker of this deployment
+    private: bool = False  # a drafter whose whole pool is for drafts
     mem_fraction: float | None = None
     host_bytes: int = 0  # an estimate of its peak, for a worker on the CPU
     working_bytes: int = 0  # an estimate of all but weights and KV, on each of its GPUs
@@ -41,6 +53,7 @@ class Placement:
     ep: int = 1  # the groups of ranks among which the experts are divided
     state_requests: int | None = None  # how many its recurrent states serve at once, or draft for
     state_bytes: int = 0  # of those states and their scratch, over all ranks
+    capacity: Capacity | None = None  # a target's
 
     def describe(self) -> str:
         if self.gpus:

@@ -19,6 +19,7 @@ SCALE_OVERHEAD = 1.04  # quantised weights come with scales and zero points
 MXFP4_BYTES = 17 / 32  # for each weight: four bits, and a byte of scale for every 32
 NO_WINDOW_POOL = "--disable-hybrid-swa-memory"
 
+_IMAGES_OFF_BY_DEFAULT = ("gemma3", "llama4")
 _WINDOW_POOL_SHARE = 0.8  # SGLang's default: the window pool's tokens over the full pool's
 _WINDOW_MARGIN = 256  # tokens beyond one window that its pool needs, for a page and a round
 
@@ -38,7 +39,9 @@ class Footprint:
     window_share: float  # of the pool's tokens, those that window layers have room for
     state_bytes: int  # of one recurrent state
     overlap: bool  # whether SGLang's overlap scheduler runs
-    head: HeadCheckpoint | None = None  # whose weights and KV are in `weights` and `kv_token`
+    head: HeadCheckpoint | None = None
+    head_weights: int = 0  # those bytes of `weights` that are the head's
+    head_kv_token: int = 0  # and of `kv_token`
     arguments: tuple[str, ...] = ()  # what the server must be told. They are in `flags` too.
     state_pool_bytes: int = 0  # of all states and their scratch, once the requests are decided
     requests: int | None = None  # how many its states let it serve at once, or draft for
@@ -47,6 +50,12 @@ class Footprint:
     def told(self, *arguments: str) -> "Footprint":
         flags = _parse((*self.flags.words, *arguments))
         return replace(self, flags=flags, arguments=(*self.arguments, *arguments))
+
+    def without_head(self) -> "Footprint":
+        weights, kv_token = self.weights - self.head_weights, self.kv_token - self.head_kv_token
+        return replace(
+            self, weights=weights, kv_token=kv_token, head=None, head_weights=0, head_kv_token=0
+        )
 
     @property
     def context(self) -> int:
@@ -58,11 +67,10 @@ class Footprint:
         return max(self.flags.number("--max-total-tokens") or 0, 0) or None
 
     @property
-    def required_pool_tokens(self) -> int:
-        """The context that the user asked for, and the KV that a round reserves beyond it."""
-        if not self.required_tokens:
-            return 0
-        return self.required_tokens + 2 * max(self.verify_widths, default=0)
+    def takes_images(self) -> bool:
+        shape, flags = self.architecture, self.flags
+        is_off = shape.family in _IMAGES_OFF_BY_DEFAULT and not flags.has("--enable-multimodal")
+        return shape.has_vision and not (is_off or flags.has("--language-model-only"))
 
     @property
     def least_pool_tokens(self) -> int:
@@ -81,8 +89,13 @@ class Footprint:
     def kv_token_per_rank(self, tp: int) -> float:
         """Ranks beyond the number of KV heads hold copies."""
         shape = self.architecture
-        full = (self.kv_token - self.window_kv_token) / min(tp, shape.kv_heads)
-        return full + self.window_kv_token / min(tp, shape.window_kv_heads or 1)
+        of_head = self.head.model.architecture if self.head else shape
+        full = self.kv_token - self.window_kv_token - self.head_kv_token
+        return (
+            full / min(tp, shape.kv_heads)
+            + self.window_kv_token / min(tp, shape.window_kv_heads or 1)
+            + self.head_kv_token / min(tp, of_head.kv_heads)
+        )
 
 
 def footprint(
@@ -122,15 +135,14 @@ def footprint(
         weights += width * adapters.adapter_parameters(shape, adapter, flags)
         told += adapters.adapter_arguments(model, device, adapter, flags)
     kv_token = (shape.kv_values - shape.window_kv_values + window_values) * kv_width
-    if head:
-        weights += _head_weight_bytes(head, device, flags, width)
-        kv_token += _head_kv_bytes(shape, head, flags, width)
+    head_weights = int(_head_weight_bytes(head, device, flags, width)) if head else 0
+    head_kv_token = _head_kv_bytes(shape, head, flags, width) if head else 0
     overlaps = device != "cpu" if overlap is None else overlap
     return Footprint(
         name=model.name,
         architecture=shape,
-        weights=int(weights),
-        kv_token=int(kv_token),
+        weights=int(weights) + head_weights,
+        kv_token=int(kv_token) + head_kv_token,
         required_tokens=required,
         flags=flags,
         verify_widths=tuple(verify_widths),
@@ -139,6 +151,8 @@ def footprint(
         state_bytes=_state_bytes(shape, flags, width),
         overlap=overlaps and not flags.has("--disable-overlap-schedule"),
         head=head,
+        head_weights=head_weights,
+        head_kv_token=head_kv_token,
     ).told(*told)
 
 
@@ -168,11 +182,13 @@ def _head_weight_bytes(head: HeadCheckpoint, device: str, flags: SglangFlags, wi
 def _head_kv_bytes(
     target: Architecture, head: HeadCheckpoint, flags: SglangFlags, width: int
 ) -> int:
-    """SGLang sizes the pool as if the head's layers were the target's."""
-    values = head.layers * max(target.layer_kv_values, head.model.architecture.layer_kv_values)
-    return values * _kv_width(
-        flags, width, "--speculative-draft-kv-cache-dtype", "--kv-cache-dtype"
-    )
+    """SGLang counts the head's layers as the target's. The worker corrects that for STANDALONE."""
+    its = head.model.architecture
+    kv_width = _kv_width(flags, width, "--speculative-draft-kv-cache-dtype", "--kv-cache-dtype")
+    layer = its.layer_kv_values * kv_width
+    if head.algorithm != "STANDALONE" or target.has_window_pool or its.latent_attention:
+        layer = max(layer, target.layer_kv_values * _kv_width(flags, width, "--kv-cache-dtype"))
+    return head.layers * layer
 
 
 def _window_share(shape: Architecture, flags: SglangFlags) -> float:

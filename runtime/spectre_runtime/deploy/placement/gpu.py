@@ -1,11 +1,12 @@
-"""Placement on GPUs: the fewest that hold the target, and one of its own for each drafter."""
+"""Placement on GPUs: the fewest that give the target ample KV, then one for each drafter."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import product
 
 from spectre_runtime.deploy.placement import states
+from spectre_runtime.deploy.placement.capacity import gpu_capacity
 from spectre_runtime.deploy.placement.demand import Demand, Placement, chosen_cpus
+from spectre_runtime.deploy.placement.footprint import Footprint
 from spectre_runtime.deploy.placement.gpu_server import (
     LEAST_TOKENS,
     GpuServer,
@@ -17,12 +18,13 @@ from spectre_runtime.deploy.placement.layouts import layouts
 from spectre_runtime.deploy.placement.max_gamma import NARROW_MAX_GAMMA
 from spectre_runtime.deploy.placement.node import Node
 from spectre_runtime.deploy.placement.server_options import TIGHT_LIMITS, USUAL_LIMITS, BatchLimits
-from spectre_runtime.deploy.placement.splitting import expert_parallel_size
+from spectre_runtime.deploy.placement.splitting import expert_parallel_size, with_expert_parallelism
 from spectre_runtime.deploy.units import gib
 from spectre_runtime.errors import SpectreError
 
-AMPLE_TOKENS = 24576  # with less, a larger TP size is tried first
-AMPLE_REQUESTS = 16  # and so it is with recurrent states for fewer
+# A target takes more GPUs until it holds one whole context, and this many requests of this length.
+AMPLE_REQUESTS, TYPICAL_TOKENS = 16, 2048
+NEARLY_ALL = 0.95  # where no layout does, the first with this share of the most KV is taken
 GUEST_STATE_SHARE = 0.05  # of a GPU, for the states of a drafter beside another model
 LONG_CONTEXT = 2**20  # beyond which SGLang's request table takes a large part of a GPU
 # A larger prefill chunk or more graphs must leave this share of the KV that fewer would leave.
@@ -46,25 +48,37 @@ def place_on_gpus(node: Node, demand: Demand) -> list[Placement]:
     ]
     if not allowed:
         raise SpectreError(f"Two models would have to share a GPU. {_EXCLUSIVE}")
-    apart = [layout for layout in allowed if not (demand.target and _is_shared(layout[0], layout))]
-    goals = list(product((apart, allowed), (AMPLE_TOKENS, LEAST_TOKENS)))
-    if demand.target and demand.target.state_bytes:  # requests count for more than a drafter's GPU
-        goals.sort(key=lambda goal: -goal[1])
     for tiers in ([USUAL_LIMITS], [USUAL_LIMITS, (TIGHT_LIMITS,)]):
-        for candidates, usual in goals:
-            for layout in candidates:
-                if fitted := _fit(layout, tiers, usual):
-                    return [_placement(node, demand, server, fitted) for server in fitted]
+        if chosen := _best(filter(None, (_fit(layout, tiers) for layout in allowed))):
+            return [_placement(node, demand, server, chosen) for server in chosen]
     smallest = _with_requests(_with_limits(allowed[-1], TIGHT_LIMITS), 1)
     raise _does_not_fit(node, demand, smallest)
 
 
-def _fit(layout: Layout, tiers: Sequence[Sequence[BatchLimits]], usual: int) -> Layout | None:
+def _best(fitted: Iterable[Layout]) -> Layout | None:
+    cramped = []
+    for layout in fitted:
+        tokens = kv_tokens(layout[0], layout)
+        if _is_ample(layout[0].model, tokens):
+            return layout
+        cramped.append((tokens, layout))
+    most = max((tokens for tokens, _ in cramped), default=0)
+    return next((layout for tokens, layout in cramped if tokens >= NEARLY_ALL * most), None)
+
+
+def _is_ample(model: Footprint, tokens: int) -> bool:
+    if model.requests and model.requests < AMPLE_REQUESTS and not model.is_limited_by_flags:
+        return False
+    batch = AMPLE_REQUESTS * min(TYPICAL_TOKENS, model.context)
+    return tokens >= (model.pool_tokens or model.context + batch)
+
+
+def _fit(layout: Layout, tiers: Sequence[Sequence[BatchLimits]]) -> Layout | None:
     """Each host and its guests get the same limits, from the first tier with any that fit."""
     fitted = list(layout)
     for host in (server for server in layout if not server.guest):
         group = [host, *guests_of(host, layout)]
-        chosen = next(filter(None, (_fit_group(group, tier, usual) for tier in tiers)), None)
+        chosen = next(filter(None, (_fit_group(group, tier) for tier in tiers)), None)
         if not chosen:
             return None
         for before, after in zip(group, chosen, strict=True):
@@ -72,14 +86,12 @@ def _fit(layout: Layout, tiers: Sequence[Sequence[BatchLimits]], usual: int) -> 
     return fitted
 
 
-def _fit_group(group: Layout, tier: Sequence[BatchLimits], usual: int) -> Layout | None:
+def _fit_group(group: Layout, tier: Sequence[BatchLimits]) -> Layout | None:
     fitting = [
         tried
-        for tried in (_with_most_requests(_with_limits(group, each), usual) for each in tier)
-        if _holds_kv(tried, usual)
-        and (usual < AMPLE_TOKENS or _has_ample_states(tried[0]))
+        for tried in (_with_most_requests(_with_limits(group, each)) for each in tier)
         # The user's fraction stands even if nothing keeps within it.
-        and (tried[0].limits.tight or not tried[0].shortfall())
+        if _holds_kv(tried) and (tried[0].limits.tight or not tried[0].shortfall())
     ]
     most = max(map(_pool_bytes, fitting), default=0)
     return next((tried for tried in fitting if _pool_bytes(tried) >= KEPT_SHARE * most), None)
@@ -91,18 +103,11 @@ def _pool_bytes(group: Layout) -> float:
     return kv_tokens(host, group) * host.token_bytes + host.model.state_pool_bytes / host.tp
 
 
-def _holds_kv(group: Layout, usual: int) -> bool:
-    return all(kv_tokens(server, group) >= server.wanted_tokens(usual) for server in group)
+def _holds_kv(group: Layout) -> bool:
+    return all(kv_tokens(server, group) >= server.least_tokens for server in group)
 
 
-def _has_ample_states(host: GpuServer) -> bool:
-    model = host.model
-    if not (model.requests and model.verify_widths):
-        return True
-    return model.requests >= AMPLE_REQUESTS or model.is_limited_by_flags
-
-
-def _with_most_requests(group: Layout, usual: int) -> Layout:
+def _with_most_requests(group: Layout) -> Layout:
     """Recurrent models get states for as many requests as the host then has KV for."""
     if not any(server.model.state_bytes for server in group):
         return group
@@ -110,7 +115,7 @@ def _with_most_requests(group: Layout, usual: int) -> Layout:
     def fits(requests: int) -> bool:
         tried = _with_requests(group, requests)
         tokens = requests * min(states.TOKENS_PER_REQUEST, tried[0].model.context)
-        return _holds_kv(tried, usual) and kv_tokens(tried[0], tried) >= tokens
+        return _holds_kv(tried) and kv_tokens(tried[0], tried) >= tokens
 
     asked = group[0].model.flags.number("--max-running-requests")
     return _with_requests(group, states.most_requests(fits, asked or states.MOST_REQUESTS))
@@ -137,13 +142,14 @@ def _is_shared(server: GpuServer, layout: Layout) -> bool:
 
 
 def _placement(node: Node, demand: Demand, server: GpuServer, layout: Layout) -> Placement:
+    room, capacity = kv_tokens(server, layout), None
     if demand.target and server is layout[0]:
+        capacity = gpu_capacity(server, with_expert_parallelism(demand.target, server.tp), room)
         cpus = chosen_cpus(node, demand.settings.target_cpus, "--target-cpus")
     else:
         cpus = chosen_cpus(node, demand.settings.draft_cpus, "--draft-cpus")
     shared = _is_shared(server, layout)
     guests = guests_of(server, layout)
-    room = kv_tokens(server, layout)
     return Placement(
         device="cuda",
         cpus=cpus,
@@ -152,14 +158,16 @@ def _placement(node: Node, demand: Demand, server: GpuServer, layout: Layout) ->
         replicas=server.replicas,
         kv_tokens=server.model.pool_tokens or room,
         shared=shared,
+        private=server.private,
         mem_fraction=SHARED_FRACTION if shared else server.fraction_alone(),
-        working_bytes=round(max(server.working_bytes(gpu, guests) for gpu in server.gpus)),
+        working_bytes=round(min(server.working_bytes(gpu, guests) for gpu in server.gpus)),
         arguments=(*server.options.arguments, *server.model.arguments),
         caution=_caution(server, room) or states.state_caution(server.model),
         may_run_out=bool(_caution(server, room)),
         ep=expert_parallel_size(server.model, server.tp),
         state_requests=server.model.requests,
         state_bytes=server.model.state_pool_bytes,
+        capacity=capacity,
     )
 
 
@@ -173,7 +181,7 @@ def _caution(server: GpuServer, room: int) -> str | None:
     if server.limits.tight and not server.guest:
         return (
             f"{name} fits only with less working memory than SGLang would reserve. If it runs "
-            "out of memory, lower --max-gamma or --context-length, or give it more GPU memory."
+            f"out of memory, set --max-total-tokens below {room}, or give it more GPU memory."
         )
     if (asked := server.model.pool_tokens) and asked > room:
         return (
@@ -187,7 +195,7 @@ def _does_not_fit(node: Node, demand: Demand, widest: Layout) -> SpectreError:
     assumed = f" The GPUs are assumed: {node.assumed}." if node.assumed else ""
     lines = [f"The models do not fit in free GPU memory.{assumed}"]
     for server in widest:
-        tokens = server.wanted_tokens(LEAST_TOKENS)
+        tokens = server.least_tokens
         needed = server.fixed_bytes(server.gpus[0]) + tokens * server.token_bytes
         each = f" on each of {len(server.gpus)} GPUs" if len(server.gpus) > 1 else ""
         pool = server.model.state_pool_bytes
@@ -203,9 +211,26 @@ def _does_not_fit(node: Node, demand: Demand, widest: Layout) -> SpectreError:
     lines += [f"  {why}" for why in node.unusable]
     if demand.drafters and any(gpu.exclusive for gpu in node.gpus):
         lines.append(f"No two models could share a GPU. {_EXCLUSIVE}")
-    if (context := widest[0].model.context) > LONG_CONTEXT:
-        lines.append(f"Working memory grows with the context of {context:,}: set --context-length.")
-    if demand.target and max(demand.target.verify_widths, default=0) > NARROW_MAX_GAMMA:
-        lines.append("A lower --max-gamma needs less working memory.")
-    lines.append("Free or add GPUs, use a quantised target, or draft elsewhere (--draft-endpoint).")
-    return SpectreError("\n".join(lines))
+    return SpectreError("\n".join([*lines, *_remedies(node, demand, widest)]))
+
+
+def _remedies(node: Node, demand: Demand, widest: Layout) -> Iterator[str]:
+    """Only those that would leave this layout more room."""
+    first, model = widest[0], widest[0].model
+    if model.context > LONG_CONTEXT and not model.required_tokens:
+        yield f"Working memory grows with the context of {model.context:,}: set --context-length."
+    elif (model.required_tokens or 0) > LEAST_TOKENS:
+        yield "A lower --context-length needs less KV."
+    if first.user_fraction:
+        yield f"--mem-fraction-static {first.user_fraction} is a limit too: raise or drop it."
+    if model.state_bytes and model.flags.has("--max-mamba-cache-size"):
+        yield "A lower --max-mamba-cache-size keeps fewer states."
+    if demand.target and len(node.gpus) >= 2 * len(first.gpus) and demand.settings.tp:
+        yield f"--tp {first.tp} leaves GPUs unused: raise or drop it."
+    if max(model.verify_widths, default=0) > NARROW_MAX_GAMMA:
+        yield "A lower --max-gamma needs less working memory."
+    if model.head:
+        yield "--head off frees the head's weights and KV."
+    if demand.target and guests_of(first, widest):
+        yield "--no-draft or --draft-endpoint, in place of --draft, frees the drafter's memory."
+    yield "Free or add GPUs, or use a quantised model."

@@ -17,13 +17,18 @@ from spectre_runtime.deploy.placement.server_options import (
 )
 from spectre_runtime.deploy.placement.working_memory import (
     CUDA_CONTEXT_BYTES,
-    least_reserve,
-    reserve,
+    estimate,
+    image_buffers,
+    sglang_fraction,
 )
 from spectre_runtime.deploy.units import GIB
 
 LEAST_TOKENS = 4096  # a smaller KV pool is not worth starting
-GUEST_TOKENS = 131072  # the most that a drafter keeps on the target's GPU
+GUEST_TOKENS = 131072  # the most that a drafter keeps on another model's GPU
+# A drafter that serves only the target beside it keeps one of its contexts, within these bounds.
+PRIVATE_TOKENS = (32768, 65536)
+# Where memory is short it keeps this share of the room for KV, or this many tokens if that is more.
+PRIVATE_SHARE, CRAMPED_TOKENS = 1 / 8, 8192
 # The least working memory in a tight plan, which does without SGLang's reserve.
 WORKING_SHARE = 0.10  # of the GPU, for its first model
 WORKING_BYTES = int(2.5 * GIB)  # for any model
@@ -38,6 +43,7 @@ class GpuServer:
     fraction: float | None = None  # of free memory, for weights and KV, as the user set it
     replicas: int = 1  # which divide `gpus` among them
     limits: BatchLimits = NO_LIMITS
+    private: bool = False  # a guest of the target's, with no clients of its own
 
     @property
     def tp(self) -> int:
@@ -55,30 +61,36 @@ class GpuServer:
         return passed_on if 0 < passed_on <= 1 and not self.guest else self.fraction
 
     def estimate(self, gpu: Gpu) -> float:
-        """Its working memory before any floor, and without its CUDA context."""
-        # SGLang's one figure for activations suits a large model, and a guest is a small one.
-        return reserve(self.model, gpu, self.tp, self.options, by_shape=self.guest)
+        """The working memory that it needs, without its CUDA context."""
+        return estimate(self.model, gpu, self.tp, self.options, self.guest)
+
+    def plain_reserve(self, gpu: Gpu) -> float:
+        """What plain SGLang would leave of the memory that is free once its context exists."""
+        fraction = self.user_fraction or sglang_fraction(self.model, gpu, self.tp, self.options)
+        return (1 - fraction) * (gpu.free - CUDA_CONTEXT_BYTES)
 
     def working_bytes(self, gpu: Gpu, guests: Sequence["GpuServer"] = ()) -> float:
-        """All but weights and KV. A host makes up what it and its guests lack of SGLang's floor."""
+        """All but weights and KV. A host makes up what it and its guests lack of the reserve."""
         if self.user_fraction:
-            return (1 - self.user_fraction) * gpu.free
-        estimate = self.estimate(gpu)
+            return CUDA_CONTEXT_BYTES + self.plain_reserve(gpu)
+        needed = self.estimate(gpu)
         if self.limits.tight:
             share = 0 if self.guest else WORKING_SHARE * gpu.total
-            return max(CUDA_CONTEXT_BYTES + estimate, WORKING_BYTES, share)
+            return max(CUDA_CONTEXT_BYTES + needed, WORKING_BYTES, share)
         beside = sum(guest.estimate(gpu) for guest in guests if gpu in guest.gpus)
-        return CUDA_CONTEXT_BYTES + max(estimate, 0 if self.guest else least_reserve(gpu) - beside)
+        return CUDA_CONTEXT_BYTES + max(
+            needed, 0 if self.guest else self.plain_reserve(gpu) - beside
+        )
 
     def fixed_bytes(self, gpu: Gpu, guests: Sequence["GpuServer"] = ()) -> float:
         held = self.model.weights_per_rank(self.tp) + self.model.state_pool_bytes / self.tp
-        return held + self.working_bytes(gpu, guests)
+        return held + image_buffers(self.model, gpu) + self.working_bytes(gpu, guests)
 
     def shortfall(self) -> float:
         """By how much the user's fraction leaves it less than the estimate."""
         if not self.user_fraction:
             return 0
-        return max(0, *(self.estimate(gpu) - self.working_bytes(gpu) for gpu in self.gpus))
+        return max(0, *(self.estimate(gpu) - self.plain_reserve(gpu) for gpu in self.gpus))
 
     def fraction_alone(self) -> float:
         """SGLang takes its fraction of what is free once the CUDA context exists."""
@@ -91,9 +103,11 @@ class GpuServer:
     def token_bytes(self) -> float:
         return self.model.kv_token_per_rank(self.tp)
 
-    def wanted_tokens(self, usual: int) -> int:
-        wanted = min(self.model.context, LEAST_TOKENS if self.guest else usual)
-        return max(wanted, self.model.required_pool_tokens, self.model.least_pool_tokens)
+    @property
+    def least_tokens(self) -> int:
+        model = self.model
+        usual = min(model.context, model.pool_tokens or LEAST_TOKENS, LEAST_TOKENS)
+        return max(usual, model.required_tokens or 0, model.least_pool_tokens)
 
 
 Layout = list[GpuServer]
@@ -106,15 +120,24 @@ def guests_of(host: GpuServer, layout: Layout) -> Layout:
 
 
 def kv_tokens(server: GpuServer, layout: Layout) -> int:
-    """Models on one GPU get pools of equal length, and its host gets what guests cannot use."""
+    """A GPU's host gets what its guests leave."""
     lengths = []
     for gpu in server.gpus:
         host, *guests = (other for other in layout if gpu in other.gpus)
         room = gpu.free - host.fixed_bytes(gpu, guests) - sum(g.fixed_bytes(gpu) for g in guests)
-        guest_bytes = sum(guest.token_bytes for guest in guests)
-        equal = room / (host.token_bytes + guest_bytes)
-        beyond_required = room - host.model.required_pool_tokens * host.token_bytes
-        for_guests = min(equal, GUEST_TOKENS, beyond_required / guest_bytes) if guests else 0
-        for_host = (room - for_guests * guest_bytes) / host.token_bytes
+        for_guests = _guest_tokens(host, guests, room) if guests else 0
+        for_host = (room - for_guests * sum(g.token_bytes for g in guests)) / host.token_bytes
         lengths.append(round(for_host if server is host else for_guests))
     return min(lengths)
+
+
+def _guest_tokens(host: GpuServer, guests: Layout, room: float) -> float:
+    guest, guest_bytes = guests[0], sum(each.token_bytes for each in guests)  # all have its flags
+    tokens = min(room / (host.token_bytes + guest_bytes), GUEST_TOKENS)  # as many as the host
+    if guest.model.pool_tokens:
+        tokens = guest.model.pool_tokens
+    elif guest.private:
+        least, most = PRIVATE_TOKENS
+        affordable = max(PRIVATE_SHARE * room / guest_bytes, CRAMPED_TOKENS)
+        tokens = min(tokens, max(host.model.context, least), most, affordable)
+    return min(tokens, (room - host.least_tokens * host.token_bytes) / guest_bytes)

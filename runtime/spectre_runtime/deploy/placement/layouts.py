@@ -31,7 +31,9 @@ def layouts(node: Node, demand: Demand) -> Iterator[Layout]:
             for number, drafter in enumerate(demand.drafters):
                 home = homes[number % len(homes)]
                 guest = any(home in server.gpus for server in layout)
-                layout.append(GpuServer(drafter, (home,), guest, None if layout else fraction))
+                private = home in held and not demand.settings.shares_drafter
+                own_fraction = None if layout else fraction
+                layout.append(GpuServer(drafter, (home,), guest, own_fraction, private=private))
             yield layout
 
 

@@ -5,6 +5,7 @@ The user's own flags come first, then what placement chose, then SGLang's defaul
 
 from dataclasses import dataclass
 
+from spectre_runtime.deploy.models.layers import KDA
 from spectre_runtime.deploy.placement.footprint import Footprint
 from spectre_runtime.deploy.placement.node import Gpu
 from spectre_runtime.deploy.units import GIB
@@ -135,6 +136,11 @@ def _prefill_graphs(model: Footprint, limits: BatchLimits) -> tuple[bool, list[s
     if _graphs_are_off(model, "prefill"):
         return False, []
     own = ("--cuda-graph-backend-prefill", "--cuda-graph-max-bs-prefill", "--cuda-graph-bs-prefill")
+    shape = model.architecture
+    is_kda = shape.state and shape.state.kind == KDA
+    sglang_has_none = is_kda or (model.takes_images and not shape.graphs_take_images)
+    if sglang_has_none and not model.flags.has(own[0], "--cuda-graph-config"):
+        return False, []
     if limits.graph_batches and not model.flags.has(*own, "--cuda-graph-config"):
         return False, ["--disable-prefill-cuda-graph"]
     return True, []
@@ -154,6 +160,7 @@ def _attention(model: Footprint, gpu: Gpu) -> str:
     is_gemma4 = shape.family.startswith("gemma4")
     if gpu.capability // 10 == 9 and not is_gemma4:
         return "fa3"
-    if gpu.capability // 10 == 10 and not shape.latent_attention:
-        return "trtllm_mha"
-    return "triton" if is_gemma4 or shape.family in ("gpt_oss", "llama4") else "flashinfer"
+    if gpu.capability // 10 == 10:
+        return "flashinfer" if shape.latent_attention else "trtllm_mha"
+    lacks_flashinfer = is_gemma4 or shape.latent_attention or shape.family in ("gpt_oss", "llama4")
+    return "triton" if lacks_flashinfer else "flashinfer"

@@ -1,6 +1,6 @@
-"""An estimate of what a GPU server needs beyond its weights and KV.
+"""What a GPU server keeps beyond its weights and KV.
 
-It is SGLang 0.5.23's own reserve for a plain server, and what speculation allocates on top.
+That is SGLang 0.5.23's own reserve for a plain server, or our estimate of its needs if it is more.
 """
 
 from spectre_runtime.deploy.models.heads import HeadCheckpoint
@@ -23,59 +23,75 @@ _PER_GRAPH = 8 * MIB  # outside the pool of activations that all graphs share
 _LEAST_GRAPH = 2 * MIB  # of a pass through a few layers
 _LATENT_PREFILL_GRAPHS = 1536 * MIB
 _DEEPEP_BUFFERS = 2 * GIB
-_VISION_SHARE = 0.05
-_LEAST_VISION = 1536 * MIB
-_IMAGES_OFF_BY_DEFAULT = ("gemma3", "llama4")
 _LARGE_GPU, _LARGE_GPU_RESERVE = 60 * GIB, 10 * GIB
 
+# Of SGLang's figure for activations, speculation may use up to half if the model's shape leaves it.
+_LEAST_PER_CHUNK_TOKEN = _PER_CHUNK_TOKEN / 2
+_LEAST_VISION = 1536 * MIB
+_IMAGE_CACHE, _IMAGE_TRANSPORT = 100 * MIB, GIB
 _REQUEST_ROWS = 2048  # of SGLang's table from request and position to KV slot
 _FLASHINFER_WORKSPACE = 512 * MIB  # for Qwen, and less for other families. All widths share it.
+_TRTLLM_WORKSPACE, _TRTLLM_PAGE = 512 * MIB, 64  # it also has FlashInfer's workspace
 _FLASHINFER_WRAPPER = 8 * MIB  # one for each graph, and three for eager passes
 _TRITON_KV_SPLITS = 8
+_LOGPROB_ROWS = 3 * 2048  # a prompt's logprobs are computed in pieces, with three float32 copies
 _LAYER_VECTORS = 32  # of the hidden size, that one token holds at the widest point of a layer
 
 
-def least_reserve(gpu: Gpu) -> int:
-    """SGLang's floor, which placement applies once to a GPU, however many servers share it."""
-    return _LARGE_GPU_RESERVE if gpu.total > _LARGE_GPU else 0
+def sglang_fraction(model: Footprint, gpu: Gpu, tp: int, options: ServerOptions) -> float:
+    """The --mem-fraction-static that plain SGLang would choose."""
+    activations = max(options.chunk, _LEAST_CHUNK) * _PER_CHUNK_TOKEN
+    reserved = _METADATA + activations + _ranks_and_graphs(model, tp, options)
+    reserved = max(reserved, _LARGE_GPU_RESERVE if gpu.total > _LARGE_GPU else 0)
+    fraction = round(1 - (reserved + _all_to_all(model)) / gpu.total, 3)
+    return fraction * (1 - model.takes_images * model.architecture.vision_share)
 
 
-def reserve(
-    model: Footprint, gpu: Gpu, tp: int, options: ServerOptions, by_shape: bool = False
+def estimate(
+    model: Footprint, gpu: Gpu, tp: int, options: ServerOptions, is_guest: bool = False
 ) -> float:
-    """Bytes on each rank. `by_shape`: size activations by the model, not by SGLang's one figure."""
+    """Bytes on each rank. A guest or a tight plan gets only what the model's shape calls for."""
     shape = model.architecture
-    per_token = _PER_CHUNK_TOKEN
-    if by_shape or options.tight:  # a prompt's logprobs take a row of float32 logits for each token
-        per_token = min(per_token, 4 * shape.vocabulary + 2 * _LAYER_VECTORS * shape.hidden / tp)
+    logits = 4 * shape.vocabulary * min(1, _LOGPROB_ROWS / options.chunk)
+    per_token = min(_PER_CHUNK_TOKEN, logits + 2 * _LAYER_VECTORS * shape.hidden / tp)
+    images = model.takes_images * shape.vision_share * gpu.total
+    if is_guest or options.tight:
+        images = min(images, _LEAST_VISION)
+    else:
+        per_token = max(per_token, _LEAST_PER_CHUNK_TOKEN)
     parts = [
         _metadata(model, options),
         (options.chunk if options.tight else max(options.chunk, _LEAST_CHUNK)) * per_token,
-        tp * _PER_RANK,
-        max(options.graph_batches, default=0) * _PER_GRAPH_REQUEST,
-        _prefill_graphs(model, options),
+        _ranks_and_graphs(model, tp, options),
         _verify_widths(model, tp, options) if model.verify_widths else BURST_GRAPH_BYTES,
         _head(model, model.head, tp, options) if model.head else 0,
-        _images(model, gpu, by_shape or options.tight),
-        _DEEPEP_BUFFERS if model.flags.text("--moe-a2a-backend") == "deepep" else 0,
+        images,
+        _all_to_all(model),
     ]
     return sum(parts)
 
 
-def _images(model: Footprint, gpu: Gpu, by_shape: bool) -> float:
-    """The vision encoder's activations, and SGLang's buffers for image features."""
-    shape, flags = model.architecture, model.flags
-    is_off = shape.family in _IMAGES_OFF_BY_DEFAULT and not flags.has("--enable-multimodal")
-    if is_off or not shape.has_vision or flags.has("--language-model-only"):
-        return 0
-    share = _VISION_SHARE * gpu.total
-    return min(share, _LEAST_VISION) if by_shape else share
+def image_buffers(model: Footprint, gpu: Gpu) -> int:
+    """SGLang takes these out of its fraction, before it sizes the KV."""
+    is_qwen3_vl = model.architecture.family.startswith("qwen3_vl")
+    stays_on_gpu = is_qwen3_vl and gpu.capability // 10 == 9 and gpu.total > _LARGE_GPU
+    return model.takes_images * (_IMAGE_TRANSPORT if stays_on_gpu else _IMAGE_CACHE)
+
+
+def _ranks_and_graphs(model: Footprint, tp: int, options: ServerOptions) -> float:
+    decode_graphs = max(options.graph_batches, default=0) * _PER_GRAPH_REQUEST
+    return tp * _PER_RANK + decode_graphs + _prefill_graphs(model, options)
+
+
+def _all_to_all(model: Footprint) -> int:
+    return _DEEPEP_BUFFERS if model.flags.text("--moe-a2a-backend") == "deepep" else 0
 
 
 def _metadata(model: Footprint, options: ServerOptions) -> float:
     """SGLang's constant is too small for the request table of a long context."""
     rows = max(model.flags.number("--max-running-requests") or _REQUEST_ROWS, 1)
-    workspace = _FLASHINFER_WORKSPACE if options.attention == "flashinfer" else 0
+    workspace = _FLASHINFER_WORKSPACE if options.attention in ("flashinfer", "trtllm_mha") else 0
+    workspace += _TRTLLM_WORKSPACE if options.attention == "trtllm_mha" else 0
     return max(_METADATA, 4 * rows * model.context + workspace)
 
 
@@ -128,10 +144,13 @@ def _attention_buffers(
     model: Footprint, tp: int, attention: str, graphs: int, requests: int, width: int
 ) -> float:
     """Of one backend, whose largest graph holds this many requests. All span the whole context."""
-    tokens = requests * width
-    if attention == "flashinfer":  # 32-bit KV indices and a mask
-        return (graphs + 3) * _FLASHINFER_WRAPPER + 5 * tokens * model.context
+    shape, tokens = model.architecture, requests * width
+    if attention == "flashinfer":  # 32-bit KV indices and a mask. Window layers get a second set.
+        sets = 2 if shape.window else 1
+        return sets * (graphs + 3) * _FLASHINFER_WRAPPER + (4 * sets + 1) * tokens * model.context
     if attention == "triton":  # 64-bit KV indices, a mask, and partial outputs in float32
-        partial = 4 * _TRITON_KV_SPLITS * model.architecture.attention_size / tp
-        return tokens * (9 * model.context + partial)
-    return 3 * 4 * requests * model.context  # three page tables
+        partial = 4 * _TRITON_KV_SPLITS * shape.attention_size / tp
+        return tokens * (9 * model.context + 8 * (shape.window or 0) + partial)
+    page = model.flags.number("--page-size") or (_TRTLLM_PAGE if attention == "trtllm_mha" else 1)
+    tables = 8 if shape.has_window_pool else 4  # for each pool, one for each kind of pass
+    return tables * 4 * requests * model.context / max(page, 1)

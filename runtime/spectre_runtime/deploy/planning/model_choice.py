@@ -9,7 +9,7 @@ from spectre_runtime.deploy.models.families import is_auto, usual_drafter
 from spectre_runtime.deploy.models.files import Model, tensor_names
 from spectre_runtime.deploy.models.heads import HeadCheckpoint, holds_mtp, open_head
 from spectre_runtime.deploy.models.names import with_revision
-from spectre_runtime.deploy.placement.demand import choose_device
+from spectre_runtime.deploy.placement.demand import Placement, choose_device
 from spectre_runtime.deploy.placement.node import Node
 from spectre_runtime.deploy.planning.pair import open_supported, place_pair, read_pair
 from spectre_runtime.deploy.settings import UpSettings
@@ -27,6 +27,9 @@ _UNTRIED_WITH_HEAD = (
     "--moe-a2a-backend!=none --enable-eplb --enable-memory-saver --enable-return-hidden-states"
 )
 _CPU_MTP_CLASSES = ("Qwen3_5ForCausalLMMTP",)
+# A chosen drafter is quicker as a head, but then keeps KV for each of the target's tokens. It must
+# leave this share of plain SGLang's KV, or this share of what it would leave as a server.
+_KEPT_OF_PLAIN, _KEPT_OF_SERVER = 0.8, 0.9
 _DRAFTER_MODES = ("hybrid", "ordinary", "parallel")
 
 
@@ -50,7 +53,7 @@ def choose_models(settings: UpSettings, node: Node) -> Choice:
     elif head_name == AUTO and not settings.no_draft and holds_mtp(target):
         try:
             beside = _alone(settings) if chooses_drafter else settings
-            head = _automatic_head(node, beside, target, target.name, asked.steps)
+            head, _ = _automatic_head(node, beside, target, target.name, asked.steps)
         except SpectreError as error:
             notes.append(f"The MTP head of {target.name} is not used. {_one_line(error)}")
     if head and head.is_mtp and not tensor_names(head.model):
@@ -58,11 +61,13 @@ def choose_models(settings: UpSettings, node: Node) -> Choice:
     if is_optional and (head or asked.uses_ngram):
         settings = _alone(settings)
     elif chooses_drafter:
-        settings, is_shared = _with_usual_drafter(node, settings, target, head, notes)
-        if is_optional and is_shared and head_name == AUTO:
+        settings, place = _with_usual_drafter(node, settings, target, head, notes)
+        if is_optional and place and place.gpus and place.shared and head_name == AUTO:
             with suppress(SpectreError):  # it stays a server of its own
                 alone, drafter = _alone(settings), settings.draft[0]
-                head, settings = _automatic_head(node, alone, target, drafter, asked.steps), alone
+                joined, with_head = _automatic_head(node, alone, target, drafter, asked.steps)
+                if _keeps_capacity(with_head, place):
+                    head, settings = joined, alone
     if head:
         return Choice(settings, head, notes)
     settings, dropped = without_head(settings)
@@ -92,30 +97,36 @@ def _alone(settings: UpSettings) -> UpSettings:
 
 def _with_usual_drafter(
     node: Node, settings: UpSettings, target: Model, head: HeadCheckpoint | None, notes: list[str]
-) -> tuple[UpSettings, bool]:
-    """Also whether that drafter would share a GPU with the target."""
+) -> tuple[UpSettings, Placement | None]:
+    """Also the target's place, if there is such a drafter."""
     why = "No smaller model with its tokenizer is known that would be fast enough."
     if drafter := usual_drafter(target):
         paired = replace(settings, draft=(drafter,))
         try:
-            place = place_pair(node, paired, read_pair(paired)[0], head)[0]
-            return paired, bool(place.gpus and place.shared)
+            return paired, place_pair(node, paired, read_pair(paired)[0], head)[0]
         except SpectreError as error:
             why = f"{drafter} was tried: {_one_line(error)}"
     notes.append(f"{target.name} is served with no local drafter; name one with --draft. {why}")
-    return _alone(settings), False
+    return _alone(settings), None
 
 
 def _automatic_head(
     node: Node, settings: UpSettings, target: Model, name: str, steps: int | None
-) -> HeadCheckpoint:
+) -> tuple[HeadCheckpoint, Placement]:
     """Raises wherever a start with it might fail, since nobody asked for it."""
     head = open_head(target, name, None, steps)
     if obstacle := _untried(node, settings, target, head):
         raise UsageError(f"With {obstacle}, only --speculative-algorithm NEXTN turns it on.")
-    if place_pair(node, settings, read_pair(settings)[0], head)[0].may_run_out:
+    place = place_pair(node, settings, [target, *map(open_supported, settings.draft)], head)[0]
+    if place.may_run_out:
         raise SpectreError("Memory is short, so only --speculative-algorithm NEXTN turns it on.")
-    return head
+    return head, place
+
+
+def _keeps_capacity(with_head: Placement, with_server: Placement) -> bool:
+    assert with_head.capacity
+    of_plain = _KEPT_OF_PLAIN * with_head.capacity.plain_kv_tokens
+    return with_head.kv_tokens >= min(of_plain, _KEPT_OF_SERVER * with_server.kv_tokens)
 
 
 def _untried(node: Node, settings: UpSettings, target: Model, head: HeadCheckpoint) -> str | None:

@@ -84,7 +84,7 @@ def place_with_max_gamma(
     is_recurrent = bool(target.architecture.state)
     if settings.max_gamma is None and (is_recurrent or device == "cuda"):
         asked_steps = head and head.asked_steps
-        return choose_max_gamma(place, max(gamma, (asked_steps or 0) + 1), is_recurrent)
+        return choose_max_gamma(place, max(gamma, (asked_steps or 0) + 1), is_recurrent, bool(head))
     max_gamma = settings.max_gamma or DEFAULT_MAX_GAMMA
     return PlacedPair(place(max_gamma), max_gamma)
 

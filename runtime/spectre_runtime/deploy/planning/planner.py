@@ -82,7 +82,9 @@ def plan_up(settings: UpSettings, node: Node | None = None, inspect: bool | None
     for number, (model, place) in enumerate(zip(models[1:], places[1:], strict=True)):
         name = f"drafter-{number + 1}" if number else "drafter"
         listen = f"ipc://{run.short_folder}/{name}.sock"
-        own = settings.of_drafter(model=model.name, host=draft_host, port=draft_ports[number])
+        own = settings.of_drafter(
+            place.private, model=model.name, host=draft_host, port=draft_ports[number]
+        )
         local.append(_worker(run, name, DrafterSpec, own, model, place, listen=listen))
 
     key = pair.setup_key(node, settings, models, places, head)

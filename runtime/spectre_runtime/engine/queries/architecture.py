@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 import msgspec
+from sglang.srt.arg_groups.memory_hook import adjust_mem_fraction_for_vlm
 from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.runtime_context import get_parallel
@@ -83,6 +84,8 @@ def _architecture(model: Any) -> Architecture:
         weight_block=math.lcm(*block) if block else None,
         latent_attention=is_latent,
         has_vision=bool(getattr(model.hf_config, "vision_config", None)) and not model.is_lm_only,
+        vision_share=1 - adjust_mem_fraction_for_vlm(1.0, model, False, None),
+        graphs_take_images=bool(model.is_multimodal_breakable_cuda_graph_supported),
         window=_window(model),
         window_layers=window_layers,
         window_kv_heads=window_heads if window_layers else 0,
