@@ -155,7 +155,7 @@ def test_a_recurrent_drafter_has_checkpoints_beside_its_own_requests(plan, machi
     each = 5 if machine.gpus else 3
     drafted = drafter.placement.state_requests
     own = told(drafter).number(REQUESTS) - drafted
-    assert own >= max(drafted, 4)
+    assert own == (4 if drafter.placement.private else max(drafted, 4))
     assert told(drafter).number(SLOTS) == own * each + 8 * drafted
 
 

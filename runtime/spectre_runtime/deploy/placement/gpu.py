@@ -124,11 +124,12 @@ def _with_most_requests(group: Layout) -> Layout:
 def _with_requests(group: Layout, requests: int) -> Layout:
     def sized(server: GpuServer) -> GpuServer:
         def is_small(count: int) -> bool:
+            # Counted with clients of its own, so a private one drafts for as many, in less.
             pool = states.with_states(server.model, count).state_pool_bytes
             return pool <= GUEST_STATE_SHARE * server.gpus[0].total
 
         count = states.most_requests(is_small, requests) if server.guest else requests
-        return replace(server, model=states.with_states(server.model, count))
+        return replace(server, model=states.with_states(server.model, count, server.private))
 
     return [sized(server) for server in group]
 

@@ -24,7 +24,7 @@ def most_requests(fits: Callable[[int], bool], limit: int) -> int:
     return max(1, bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count)))
 
 
-def with_states(model: Footprint, requests: int) -> Footprint:
+def with_states(model: Footprint, requests: int, private: bool = False) -> Footprint:
     """With a pool for this many requests, or for what the user's flags say."""
     if not model.state_bytes:
         return model
@@ -40,7 +40,7 @@ def with_states(model: Footprint, requests: int) -> Footprint:
         slots = requests * each
     else:  # drafts may hold half of its request table, and its own requests have the rest
         requests = max(min(requests, (asked_requests or 2 * requests) // 2), 1)
-        native = max(requests, LEAST_NATIVE_REQUESTS)
+        native = max(0 if private else requests, LEAST_NATIVE_REQUESTS)
         rows, slots = native + requests, native * each + requests * CHECKPOINT_SLOTS
     if asked_slots:
         rows = slots = asked_slots
