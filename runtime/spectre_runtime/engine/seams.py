@@ -57,6 +57,7 @@ class Seam(StrEnum):
 
     # KV memory
     RELEASE_KV = "mem_cache.common.release_kv_cache"
+    RETRACT = "managers.schedule_batch.Req.reset_for_retract"
     EXTRA_ROW_LENGTH = "mem_cache.allocation_sizing.get_req_to_token_extra_context_len"
     RESERVE_PER_DECODE = "mem_cache.allocation_sizing.get_alloc_reserve_per_decode"
     UPDATE_RUNNING_BATCH = f"{_SCHEDULER}.update_running_batch"

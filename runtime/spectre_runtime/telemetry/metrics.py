@@ -64,6 +64,7 @@ _TARGET: Table = {
         "source_drafted_tokens_total": ("by_source.drafted", "Drafts verified, by source"),
         "source_accepted_tokens_total": ("by_source.accepted", "Drafts accepted, by source"),
         "requests_total": ("requests", "Requests served"),
+        "retractions_total": ("retractions", "Running requests sent back to the queue"),
         "plain_requests_total": ("plain_requests", "Requests that cannot speculate, by reason"),
         "rounds_total": ("rounds", "Rounds by kind"),
         "request_rounds_total": ("request_rounds", "The sum of every round's batch size"),

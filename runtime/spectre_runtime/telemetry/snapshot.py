@@ -167,6 +167,7 @@ class Totals(Struct, kw_only=True):
     refusals: int = 0  # requests that an overloaded drafter turned away
     breaker_trips: int = 0
     requests: int = 0
+    retractions: int = 0  # times that a running request gave up its KV and queued again
     request_rounds: int = 0  # the sum of every round's batch size
     drafted_request_rounds: int = 0  # those with drafts, so L = 1 + accepted / this
     rollbacks: int = 0

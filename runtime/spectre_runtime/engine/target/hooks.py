@@ -55,6 +55,12 @@ def _release(original: Callable[..., None], req: Req, *args: Any, **kwargs: Any)
         _bridge.release(req)
 
 
+def _retract(original: Callable[..., None], req: Req) -> None:
+    original(req)
+    if _bridge:
+        _bridge.retracted()
+
+
 def _check_finish(original: Callable[..., None], req: Req, new_accepted_len: int = 1) -> None:
     check_token_by_token(original, req, new_accepted_len)
     if _bridge and req.output_ids:
@@ -124,6 +130,7 @@ HOOKS: Hooks = {
     Seam.REPORT_DECODE_STATS: _log_true_accept_rate,
     Seam.MAX_LOGITS_ROWS: _logits_rows_for_every_width,
     Seam.RELEASE_KV: _release,
+    Seam.RETRACT: _retract,
     Seam.UPDATE_FINISH_STATE: _check_finish,
     Seam.BATCH_NEEDS_SYNC: _needs_current_tokens,
     Seam.COPY_SAMPLING_INFO: _copy_without_penalizers,

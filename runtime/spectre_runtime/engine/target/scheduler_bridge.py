@@ -183,6 +183,9 @@ class SchedulerBridge:
         if request := self._requests.pop(req, None):
             self._rounds.close(request)
 
+    def retracted(self) -> None:
+        self._rounds.stats.totals.retractions += 1
+
     def flush(self) -> None:
         self._rounds.flush()
 
