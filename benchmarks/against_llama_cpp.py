@@ -82,7 +82,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--max-tokens", type=int, default=128)
     add("--repeats", type=int, default=1)
     add("--turns", type=int, default=1)
-    add("--dataset", type=Path, help="a file, or the set mixed or edits")
+    add("--dataset", type=Path, help="a file, or the set mixed, edits or long")
     add("--output", type=Path)
     add("--url")
     add("--api-key", default=os.environ.get("SPECTRE_API_KEY"))

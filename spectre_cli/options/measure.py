@@ -30,7 +30,7 @@ def _finite(value: Any) -> Any:
 
 _DATASET = (
     "Prompts as JSON Lines, JSON, CSV, TSV, Parquet or plain lines, gzipped or not; "
-    "or the set `mixed` or `edits`. Default: built-in ones."
+    "or the set `mixed`, `edits` or `long`. Default: built-in ones."
 )
 DatasetOption = Annotated[Path | None, option(None, "FILE|NAME", _DATASET)]
 PromptColumnOption = Annotated[

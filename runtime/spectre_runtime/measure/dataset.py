@@ -22,7 +22,7 @@ from spectre_runtime.measure.datasets.trace import is_trace
 from spectre_runtime.measure.load import MAX_REQUESTS
 
 MAX_DATASET_BYTES = 2**30  # of the prompts that are kept; the file may be larger
-NAMED_DATASETS = ("mixed", "edits")
+NAMED_DATASETS = ("mixed", "edits", "long")
 
 _FOLDER = Path(__file__).with_name("datasets")
 
