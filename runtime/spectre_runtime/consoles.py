@@ -25,10 +25,13 @@ class Consoles:
     def status(self) -> Snapshot | None:
         replies = self._ask_all("status")
         snapshots = [msgspec.json.decode(r, type=Snapshot) if r else None for r in replies]
-        if self._replicas == 1:
-            return snapshots[0]
-        self._last = last = [new or old for new, old in zip(snapshots, self._last, strict=True)]
-        return merge(last, silent=[reply is None for reply in replies])
+        whole = snapshots[0]
+        if self._replicas > 1:
+            self._last = last = [new or old for new, old in zip(snapshots, self._last, strict=True)]
+            whole = merge(last, silent=[reply is None for reply in replies])
+        if whole:  # they would double the size of a recording
+            whole.target.first_token.buckets = whole.target.between_tokens.buckets = msgspec.UNSET
+        return whole
 
     def ask(self, topic: str, body: bytes = b"") -> bytes | None:
         """None without an answer. A change needs one from every replica."""

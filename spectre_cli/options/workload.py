@@ -49,12 +49,13 @@ def read_plan(options: BenchOptions) -> BenchPlan:
         options.temperature,
         options.ignore_eos,
         options.timeout,
+        count_live=True,
     )
     if trace:
         remark_on_trace(trace, loads)
         longest = max(request.output_tokens for request in trace.requests)
         max_tokens = min(longest, options.max_tokens or longest)
-        generation = replace(generation, max_tokens=max_tokens, ignore_eos=True, count_live=True)
+        generation = replace(generation, max_tokens=max_tokens, ignore_eos=True)
     return BenchPlan(
         dataset=dataset,
         trace=trace,

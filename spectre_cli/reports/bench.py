@@ -28,7 +28,8 @@ def print_bench(result: BenchResult) -> None:
     tables = {
         "Throughput, end to end": [(c, _throughput(c)) for c in cells],
         "Latency in ms, as p50/p90/p99": [(c, _latency(c.service)) for c in cells],
-        "Streaming in ms, as p50/p90/p99": [(c, _streaming(c)) for c in cells if result.trace],
+        "Streaming in ms, as p50/p90/p99": [(c, _streaming(c)) for c in cells],
+        "KV memory": [(c, _memory(c)) for c in cells if c.retractions is not None],
         "Rounds, times in ms": [(c, _rounds(c.speculation)) for c in cells if c.speculation],
         "Drafts by source": [(c, _sources(figures, sources)) for c, figures in drafted if sources],
         "The drafter's own service": [(c, _native(c.native)) for c in cells if c.native],
@@ -79,6 +80,13 @@ def _streaming(cell: Cell) -> dict[str, str]:
     return {
         "inter-token": _percentiles(cell.service.itl_ms),
         "between chunks": _percentiles(cell.service.chunk_gap_ms),
+    }
+
+
+def _memory(cell: Cell) -> dict[str, str]:
+    return {
+        "prefix cache hits": figure(cell.cache_hit_rate, ".0%"),
+        "retractions": figure(cell.retractions, ","),
     }
 
 

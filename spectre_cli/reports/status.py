@@ -1,7 +1,7 @@
 """A target's or a drafter's snapshot in a few lines of text."""
 
 from spectre_cli.reports import notes
-from spectre_cli.reports.figures import UNKNOWN, figure, percent
+from spectre_cli.reports.figures import UNKNOWN, figure, latency, percent
 from spectre_cli.reports.printing import plain_text, say
 from spectre_runtime.telemetry.drafter.snapshot import AnySnapshot, DrafterSnapshot
 from spectre_runtime.telemetry.snapshot import NativeLoad, Replica, Snapshot, Speculation, Target
@@ -41,6 +41,7 @@ def _show_servers(now: Snapshot) -> None:
         _load(target, "  "),
         f"KV {figure(target.kv_tokens, ',')} of {figure(target.kv_capacity, ',')}",
     )
+    _show_clients_view(now)
     for number, replica in enumerate(now.replicas):
         accepted = f"{figure(replica.accepted, ',')} drafts accepted"
         _row(f"replica {number}", replica.state, _load(replica, "  "), accepted)
@@ -56,6 +57,15 @@ def _show_servers(now: Snapshot) -> None:
             _row("", f"breaker {drafter.breaker}", kv, f"native: {_load(drafter.native)}")
     if not now.drafters and now.speculation.head is None:
         _row("drafter", "none")
+
+
+def _show_clients_view(now: Snapshot) -> None:
+    first, between, totals = now.target.first_token, now.target.between_tokens, now.totals
+    for label, what, times in (("latency", "first token", first), ("", "between tokens", between)):
+        both = f"p50 {latency(times.p50_ms)}", f"p99 {latency(times.p99_ms)}"
+        _row(label, f"{what + ':':<15}", *both, note=label and "last minute")
+    hits = f"{percent(totals.cache_hit_rate)} of {totals.prompt_tokens:,} prompt tokens cached"
+    _row("KV cache", hits, f"{totals.retractions:,} retractions", note="since the start")
 
 
 def _show_speculation(snapshot: Snapshot) -> None:

@@ -56,6 +56,7 @@ def _gains(before: AnySnapshot | None, now: AnySnapshot) -> dict[str, float]:
         gained = now.totals - before.totals
         gains.update(gained.rounds.items(), tokens=gained.tokens, switches=gained.mode_switches)
         gains |= {name: getattr(gained.seconds, name) for name in ("verify", "wait", "prefill")}
+        gains |= {n: getattr(gained, n) for n in ("prompt_tokens", "cached_tokens", "retractions")}
     return {name: gain for name, gain in gains.items() if gain > 0}
 
 

@@ -23,7 +23,7 @@ class Timeline:
 
     def __init__(self, view: View, width: int, height: int, has_figures: bool = True) -> None:
         self._view, self._height = view, height
-        self.scale_width, self.figures_width = (10, 23) if width >= 80 else (5, 18)
+        self.scale_width, self.figures_width = 10 if width >= 80 else 5, 23
         self.width = width - self.scale_width - has_figures * (GAP + self.figures_width)
         self.is_tall = height >= 7  # which leaves a row for the times
         self.rows = height - self.is_tall

@@ -67,6 +67,7 @@ def test_bench_compares_modes_and_another_server(spectre, tiny, capsys):
         assert (len(cell.repeats), cell.service.output_tokens) == (2, 48)
     for cell in (off, ordinary):
         assert cell.speculation.tokens == 48
+        assert (cell.cache_hit_rate, cell.retractions) == (0, 0)
     assert (off.speculation.drafted, off.speculation.tokens_per_round) == (0, 1)
     assert ordinary.speculation.accepted > 0
     assert 1 < ordinary.speculation.accept_length <= 3
@@ -112,6 +113,7 @@ def test_bench_replays_a_trace_with_its_lengths_and_shared_prefixes(
         assert service.itl_ms.p99 >= service.itl_ms.p50 > 0
     prefilled = (tiny.status().totals.prefill_tokens - before) / 2
     assert off.service.prompt_tokens - prefilled == pytest.approx(128, abs=6)
+    assert off.cache_hit_rate == pytest.approx(1 - prefilled / off.service.prompt_tokens)
     assert ordinary.speculation.accepted > 0
     assert ordinary.answers.equal + sum(d.excused for d in ordinary.answers.differences) == 3
     print_bench(result)

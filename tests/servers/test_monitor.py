@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -83,3 +85,34 @@ def test_metrics_and_a_recording_count_the_tokens_that_clients_received(tiny, tm
     assert PRIVATE not in saved.read_text(encoding="utf-8")
     assert {role for device in last.devices for role in device.roles} == {"target", "drafter"}
     assert all(device.memory_used for device in last.devices)
+
+
+def test_status_has_the_waits_cache_hits_and_retractions_that_clients_saw(tiny):
+    prompt, pause_s = random_prompts(1, 80, seed=7)[0], 0.5
+
+    def ask(count, **fields):
+        sampling = {"max_new_tokens": count, "temperature": 0, "ignore_eos": True}
+        body = {"input_ids": prompt, "sampling_params": sampling, **fields}
+        return tiny.http.post("/generate", json=body).raise_for_status().json()["meta_info"]
+
+    tiny.flush_cache()
+    before = tiny.status().totals
+    with tiny.speculating("serial"), ThreadPoolExecutor() as pool:
+        with tiny.slowed(0.05):
+            running = pool.submit(ask, 100, received_time=1e300)
+            eventually(lambda: tiny.status().totals.tokens > before.tokens, "an answer begins")
+            tiny.http.post("/pause_generation", json={"mode": "retract"}).raise_for_status()
+        # These wait in the HTTP process, where the scheduler cannot see them.
+        held = pool.submit(at_once, ask, [4] * 16)
+        time.sleep(2 * pause_s)
+        tiny.http.post("/continue_generation", json={}).raise_for_status()
+        replies = [running.result(), *held.result()]
+    now = tiny.status()
+    gained, first, between = now.totals - before, now.target.first_token, now.target.between_tokens
+
+    assert gained.retractions == sum(reply["num_retractions"] for reply in replies) == 1
+    assert gained.cached_tokens == sum(reply["cached_tokens"] for reply in replies) > 0
+    assert gained.prompt_tokens == sum(reply["prompt_tokens"] for reply in replies)
+    assert gained.tokens == sum(reply["completion_tokens"] for reply in replies)
+    assert 0 < between.p50_ms <= between.p99_ms
+    assert max(first.p50_ms, between.p50_ms, 1000 * pause_s) <= first.p99_ms

@@ -38,6 +38,7 @@ class Seam(StrEnum):
     ON_IDLE = f"{_SCHEDULER}.on_idle"
     SLEEP_ON_IDLE = f"{_SCHEDULER}.maybe_sleep_on_idle"
     FLUSH_CACHE = f"{_SCHEDULER}.flush_cache"
+    STREAM_OUTPUT = f"{_COMPONENTS}.output_streamer.SchedulerOutputStreamer.stream_output"
     REPORT_DECODE_STATS = f"{_METRICS}.report_decode_stats"
     PROFILE = f"{_COMPONENTS}.profiler_manager.SchedulerProfilerManager._profile"
 
@@ -142,6 +143,7 @@ class Seam(StrEnum):
     SPECULATION_FIGURES = f"{_TOKENIZER}._calculate_spec_decoding_metrics"
     VALIDATE_REQUEST = f"{_TOKENIZER}._validate_one_request"
     RESPONSE_STREAM = f"{_TOKENIZER}._wait_one_response"
+    SEND_REQUEST_TIMES = "observability.req_time_stats.ReqTimeStatsBase.__getstate__"
     IS_READY = f"{_TOKENIZER}.is_ready"
     RELEASE_MEMORY = f"{_CONTROL}.release_memory_occupation"
     RESUME_MEMORY = f"{_CONTROL}.resume_memory_occupation"

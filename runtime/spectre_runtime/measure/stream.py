@@ -27,7 +27,7 @@ class Generation:
     temperature: float = 0.0
     ignore_eos: bool = False
     silence_s: float = 600.0  # a request fails when its server sends nothing for this long
-    count_live: bool = False  # ask for a token count in every chunk, for streams that get cut off
+    count_live: bool = False  # ask for a token count in every chunk
     cache_salt: str | None = None  # requests with the same one share cached prefixes
 
 

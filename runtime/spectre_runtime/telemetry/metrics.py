@@ -59,6 +59,8 @@ _TARGET: Table = {
     "totals": {
         "tokens_total": ("tokens", "Tokens that clients received"),
         "prefill_tokens_total": ("prefill_tokens", "Prompt tokens that the target prefilled"),
+        "prompt_tokens_total": ("prompt_tokens", "Prompt tokens of the requests served"),
+        "cached_tokens_total": ("cached_tokens", "Those that the prefix cache held"),
         "drafted_tokens_total": ("drafted", "Drafts verified"),
         "accepted_tokens_total": ("accepted", "Drafts accepted"),
         "source_drafted_tokens_total": ("by_source.drafted", "Drafts verified, by source"),

@@ -1,6 +1,7 @@
 """The snapshots of a target's data-parallel replicas, as one.
 
-Counts are summed, ratios and timings are averaged, and a drafter is as well as its worst link.
+Counts are summed, ratios and timings are averaged, and percentiles are of all samples together.
+A drafter is as well as its worst link.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from spectre_runtime.telemetry import snapshot as structs
+from spectre_runtime.telemetry.latency import pooled
 from spectre_runtime.telemetry.snapshot import Drafter, Event, Replica, RoundRecord, Snapshot
 
 Part = TypeVar("Part", bound=Struct)
@@ -27,12 +29,17 @@ def _mean_by_index(lists: list[list]) -> list:
     return [_of_known(fmean, values) for values in zip_longest(*lists)]
 
 
+def _pooled(latencies: list[structs.Latency]) -> structs.Latency:
+    return pooled(each.buckets or {} for each in latencies)
+
+
 # A field that no rule names keeps one replica's value, as does a drafter's own load.
 _RULES: dict[type, dict[Rule, tuple[str, ...]]] = {
     Snapshot: {max: ("time",), _union: ("endpoints",)},
     structs.Target: {
         sum: ("running", "queued", "kv_tokens", "kv_capacity", "tokens_per_s"),
         fmean: ("ttft_ms", "tpot_ms"),
+        _pooled: ("first_token", "between_tokens"),
     },
     structs.Speculation: {
         fmean: (

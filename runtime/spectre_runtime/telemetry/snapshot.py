@@ -6,7 +6,7 @@ that is not known yet is None, never zero. No field may hold prompt text.
 
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from spectre_runtime.link.protocol.breaker import BreakerState
 from spectre_runtime.link.protocol.messages import DrafterLoad
@@ -16,6 +16,7 @@ SCHEMA = 1
 RECENT_ROUNDS = 128
 RECENT_EVENTS = 64
 RATE_WINDOW_S = 10.0
+LATENCY_WINDOW_S = 60.0
 
 State = Literal["starting", "ready", "degraded", "stopping"]
 
@@ -35,6 +36,14 @@ class RoundRecord(Struct, frozen=True, array_like=True):
     tokens: int
 
 
+class Latency(Struct):
+    """Over the last LATENCY_WINDOW_S."""
+
+    p50_ms: float | None = None
+    p99_ms: float | None = None
+    buckets: dict[int, int] | UnsetType = UNSET  # the counts behind them, until replicas are merged
+
+
 class Target(Struct, kw_only=True):
     model: str
     url: str | None = None
@@ -44,8 +53,10 @@ class Target(Struct, kw_only=True):
     kv_tokens: int | None = None  # held by requests; the prefix cache does not count
     kv_capacity: int | None = None
     tokens_per_s: float | None = None  # over the last RATE_WINDOW_S
-    ttft_ms: float | None = None  # smoothed, from arrival at the scheduler
+    ttft_ms: float | None = None  # smoothed, from arrival at the server
     tpot_ms: float | None = None  # smoothed
+    first_token: Latency = field(default_factory=Latency)  # from arrival, so with queueing
+    between_tokens: Latency = field(default_factory=Latency)  # a round's tokens share its gap
 
 
 class Replica(Struct, kw_only=True):
@@ -176,6 +187,8 @@ class Totals(Struct, kw_only=True):
     express_rounds: int = 0  # serial rounds whose drafts came ahead of the bookkeeping
     lookup_rounds: int = 0  # serial rounds that asked no drafter
     prefill_tokens: int = 0
+    prompt_tokens: int = 0  # of the requests above
+    cached_tokens: int = 0  # those of them that the prefix cache held
     plain_requests: dict[str, int] = {}  # that cannot speculate, by reason
     seconds: Seconds = field(default_factory=Seconds)
 
@@ -183,6 +196,10 @@ class Totals(Struct, kw_only=True):
     def by_source(self) -> dict[str, SourceTotals]:
         """Recordings from before there were several sources name none."""
         return self.sources or {"model": SourceTotals(self.drafted, self.accepted)}
+
+    @property
+    def cache_hit_rate(self) -> float | None:
+        return self.cached_tokens / self.prompt_tokens if self.prompt_tokens > 0 else None
 
     def __add__(self, other: "Totals") -> "Totals":
         return _add(self, other, 1)

@@ -3,7 +3,17 @@
 from spectre_cli.reports.figures import count, duration, latency, percent, rate
 from spectre_cli.reports.notes import SLOWER_BELOW, old_rounds
 from spectre_cli.tui.charts import ChartLine, bars, line_chart, meter, round_top
-from spectre_cli.tui.lines import Body, Line, divide, labelled, muted, spread, table_row, text
+from spectre_cli.tui.lines import (
+    Body,
+    Line,
+    divide,
+    justified,
+    labelled,
+    muted,
+    spread,
+    table_row,
+    text,
+)
 from spectre_cli.tui.palette import ACCENT, BOLD, FAINT, GOOD, KIND_STYLES, MUTED, WARN
 from spectre_cli.tui.timeline import Timeline
 from spectre_cli.tui.view import View
@@ -16,17 +26,47 @@ def throughput(view: View[Snapshot], width: int, height: int) -> Body:
     seconds = view.gains["seconds"]
     kinds = [column[-1].kind if column else None for column in view.columns(timeline.width)]
     chart = timeline.bars("tokens_per_s", [KIND_STYLES[kind or "plain"] for kind in kinds])
-    labels = {"ttft_ms": "1st token", "tpot_ms": "per token"}
-    load = [(labels.get(name, name), shown) for name, shown in _load(view.now).items()]
-    rates = [
-        ("tok/s now", rate(view.now.target.tokens_per_s)),
-        ("mean", rate(view.gains["tokens"] / seconds if seconds else None)),
-        ("peak", rate(view.peak("tokens_per_s"))),
-    ]
+    service = _service(view, timeline.figures_width)
+    rates = timeline.table(
+        [
+            ("tok/s now", rate(view.now.target.tokens_per_s)),
+            ("mean", rate(view.gains["tokens"] / seconds if seconds else None)),
+            ("peak", rate(view.peak("tokens_per_s"))),
+        ]
+    )
     in_all = [("all tokens", count(totals.tokens)), ("all requests", count(totals.requests))]
-    figures = load + rates[1:] if height < 8 else [*rates, ("", ""), *load, ("", ""), *in_all]
-    note = muted(f"tok/s, last {duration(view.controls.window_s)}")
-    return Body(timeline.join(chart, timeline.table(figures)), [note])
+    in_all += [("all retractions", count(totals.retractions))] * _has_percentiles(view.now)
+    window = muted(f"tok/s, last {duration(view.controls.window_s)}")
+    heading = muted("p50    p99" if _has_percentiles(view.now) else "mean")
+    if height < 8:  # the title has the columns' heading
+        return Body(timeline.join(chart, service + rates[1:]), [window + text("    ") + heading])
+    table = [*rates, justified([], heading, timeline.figures_width), *service]
+    return Body(timeline.join(chart, [*table, [], *timeline.table(in_all)]), [window])
+
+
+def _service(view: View[Snapshot], width: int) -> list[Line]:
+    """What clients get: latencies, the queue, and the window's cache hits and retractions."""
+    target, gains, load = view.now.target, view.gains, _load(view.now)
+    first, between = load["ttft_ms"], load["tpot_ms"]
+    if _has_percentiles(view.now):
+        first, between = (
+            f"{latency(times.p50_ms)} {latency(times.p99_ms):>6}"
+            for times in (target.first_token, target.between_tokens)
+        )
+    hits = gains["cached_tokens"] / gains["prompt_tokens"] if gains["prompt_tokens"] else None
+    retractions = gains["retractions"] if _has_percentiles(view.now) and gains["seconds"] else None
+    retracted = labelled(" retracted", count(retractions), WARN + BOLD if retractions else BOLD)
+    return [
+        table_row(width, "1st token", first),
+        table_row(width, "per token", between),
+        justified(labelled("running", load["running"]), labelled("queued", load["queued"]), width),
+        justified(labelled("cached", percent(hits)), retracted, width),
+    ]
+
+
+def _has_percentiles(now: Snapshot) -> bool:
+    """Older recordings have means alone, and count neither prompt tokens nor retractions."""
+    return now.target.ttft_ms is None or now.totals.prompt_tokens > 0
 
 
 def speedup(view: View[Snapshot], width: int, height: int) -> Body:

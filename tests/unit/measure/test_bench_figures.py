@@ -28,6 +28,12 @@ def run(variant, tokens, native_tokens=0, repeat=0):
     return BenchRun(key, Part(repeat, range(1), seed=0), traffic(tokens), native, gained=Totals())
 
 
+def result_of(cells):
+    about = {"target": "m", "drafters": [], "setup_key": None, "devices": [], "dataset": ""}
+    settings = {"max_tokens": 1, "temperature": 0, "ignore_eos": True, "seed": 0}
+    return BenchResult(time=0, cells=cells, **about, **settings)
+
+
 def test_percentiles_interpolate():
     times = percentiles([0.0, 100.0])
     assert (times.mean, times.p50, times.p90, times.p99) == (50, 50, 90, 99)
@@ -64,6 +70,18 @@ def test_each_category_is_compared_with_itself_in_off():
         "chat": (20, 1),
         "code": (30, 3),
     }
+
+
+def test_cache_hits_and_retractions_are_those_of_a_cells_own_runs(capsys):
+    runs = [run("off", 10), run("auto", 10), run("auto", 10, repeat=1), run("baseline", 10)]
+    runs[1].gained = Totals(prompt_tokens=100, cached_tokens=90, retractions=2)
+    runs[2].gained = Totals(prompt_tokens=300, cached_tokens=10, retractions=5)
+    runs[3].gained = None
+    cells = build_cells(runs, "off", None)
+    figures = [(cell.cache_hit_rate, cell.retractions) for cell in cells]
+    assert figures == [(None, 0), (0.25, 7), (None, None)]
+    print_bench(result_of(cells))
+    assert "auto 25% 7" in " ".join(capsys.readouterr().out.split())
 
 
 def test_repeats_give_a_median_a_spread_and_a_ratio():
@@ -123,16 +141,7 @@ def test_a_source_that_first_drafts_during_a_run_is_in_the_json_and_the_table(ca
     runs[0].gained = totals(model=SourceTotals(50, 20))
     before = Totals(sources={"model": SourceTotals(5, 5)})
     runs[1].gained = totals(model=SourceTotals(15, 9), head=SourceTotals(40, 31)) - before
-    about = {
-        "time": 0,
-        "target": "m",
-        "drafters": [],
-        "setup_key": None,
-        "devices": [],
-        "dataset": "",
-    }
-    cells = build_cells(runs, None, None)
-    result = BenchResult(**about, max_tokens=1, temperature=0, ignore_eos=True, seed=0, cells=cells)
+    result = result_of(build_cells(runs, None, None))
     assert msgspec.to_builtins(result)["cells"][1]["speculation"]["sources"] == {
         "model": {"drafted": 10, "accepted": 4},
         "head": {"drafted": 40, "accepted": 31},

@@ -18,6 +18,7 @@ from spectre_runtime.engine.target import (
     replicas,
     reply_counts,
     reserved_kv,
+    serving_stats,
     stops,
 )
 from spectre_runtime.engine.target import hooks as target
@@ -39,6 +40,7 @@ def install(spec: WorkerSpec) -> None:
         target.register()
         groups += [target.HOOKS, late_drafts.HOOKS, reserved_kv.HOOKS, stops.HOOKS, autotune.HOOKS]
         groups += [adapters.HOOKS, media.HOOKS, reply_counts.HOOKS, streams.HOOKS]
+        groups += [serving_stats.HOOKS]
     if isinstance(spec, TargetSpec) and spec.head:
         # Only here, since SGLang's draft worker takes long to import.
         from spectre_runtime.engine.cpu import head as cpu_head

@@ -63,8 +63,14 @@ def _retract(original: Callable[..., None], req: Req) -> None:
 
 def _check_finish(original: Callable[..., None], req: Req, new_accepted_len: int = 1) -> None:
     check_token_by_token(original, req, new_accepted_len)
-    if _bridge and req.output_ids:
-        _bridge.record_output(req, new_accepted_len)
+
+
+def _stream_output(
+    original: Callable[..., None], streamer: object, reqs: list[Req], *args: Any, **kwargs: Any
+) -> None:
+    if _bridge:
+        _bridge.record_output(reqs)
+    original(streamer, reqs, *args, **kwargs)
 
 
 def _needs_current_tokens(original: Callable[..., bool], batch: ScheduleBatch) -> bool:
@@ -127,6 +133,7 @@ HOOKS: Hooks = {
     Seam.SCHEDULER_INIT: _start,
     Seam.ON_IDLE: _idle,
     Seam.PROCESS_RESULT: _process_result,
+    Seam.STREAM_OUTPUT: _stream_output,
     Seam.REPORT_DECODE_STATS: _log_true_accept_rate,
     Seam.MAX_LOGITS_ROWS: _logits_rows_for_every_width,
     Seam.RELEASE_KV: _release,

@@ -174,12 +174,11 @@ class SchedulerBridge:
         self._logged_drafted, self._logged_accepted = totals.drafted, totals.accepted
         return accepted / max(1, drafted)
 
-    def record_output(self, req: Req, num_new_tokens: int) -> None:
+    def record_output(self, reqs: list[Req]) -> None:
         with self._host_timer:
-            self._stats.record_output(req, num_new_tokens)
+            self._stats.record_output(reqs)
 
     def release(self, req: Req) -> None:
-        self._stats.forget(req)
         if request := self._requests.pop(req, None):
             self._rounds.close(request)
 

@@ -87,6 +87,9 @@ class Cell(msgspec.Struct, kw_only=True):
     native: Service | None
     revenue: Revenue | None = None
     categories: dict[str, CategoryFigures] = {}
+    # By the target's counters during this cell's runs. Unknown for a baseline.
+    cache_hit_rate: float | None = None  # share of prompt tokens that the prefix cache held
+    retractions: int | None = None
 
     @property
     def own_differences(self) -> list[Difference]:
@@ -118,6 +121,7 @@ def _cell(runs: Sequence[BenchRun], prices: Prices | None) -> Cell:
     native_replies = [reply for run in runs for users in run.native for reply in users.replies]
     native = summarize(native_replies, service.seconds) if first.native else None
     gains = [run.gained for run in runs if run.gained]
+    gained = sum(gains, Totals())
     compared = [run.answers for run in runs if run.answers]
     differences = [difference for answers in compared for difference in answers.differences]
     completed = (reply for run in runs for reply in run.traffic.replies if reply.completed)
@@ -129,11 +133,13 @@ def _cell(runs: Sequence[BenchRun], prices: Prices | None) -> Cell:
         repeats=speeds,
         spread=ratio(max(speeds) - min(speeds), median) if len(speeds) > 1 else None,
         service=service,
-        speculation=round_figures(sum(gains, Totals())) if gains else None,
+        speculation=round_figures(gained) if gains else None,
         answers=Answers(sum(each.equal for each in compared), differences) if compared else None,
         native=native,
         revenue=_revenue(median, native, prices) if prices and gains else None,
         categories={name: _category(categories[name]) for name in sorted(filter(None, categories))},
+        cache_hit_rate=gained.cache_hit_rate,
+        retractions=gained.retractions if gains else None,
     )
 
 
