@@ -120,6 +120,16 @@ def test_bench_replays_a_trace_with_its_lengths_and_shared_prefixes(
     assert "inter-token" in capsys.readouterr().out
 
 
+@pytest.mark.extended
+def test_bench_cuts_a_longbench_document_to_the_context(spectre, tmp_path):
+    row = {"input": "Why?", "context": "The mill closed in May. " * 3000, "dataset": "qasper"}
+    (tmp_path / "qasper.jsonl").write_text(json.dumps(row))
+    command = "bench --modes off --dataset qasper.jsonl --num-prompts 1 --max-tokens 8"
+    result = result_of(spectre(command), BenchResult)
+    assert 3800 < result.cells[0].service.prompt_tokens < 4096
+    assert result.notes == ["1 prompts were cut in the middle to fit the target's 4096 tokens."]
+
+
 def test_bench_sends_every_turn_and_splits_by_category(spectre, tmp_path, capsys):
     rows = [
         {"category": "writing", "turns": ["Describe a harbour.", "Now in one line."]},

@@ -2,14 +2,15 @@
 
 import heapq
 import random
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import msgspec
 
 from spectre_runtime.errors import UsageError
+from spectre_runtime.measure.datasets import longbench
 from spectre_runtime.measure.datasets.columns import ANSWER_COLUMNS, REQUEST_COLUMNS, column_key
 from spectre_runtime.measure.datasets.data_file import DataFile, open_data
 from spectre_runtime.measure.datasets.rows import (
@@ -17,6 +18,7 @@ from spectre_runtime.measure.datasets.rows import (
     Prompt,
     conversation_from_row,
     text_columns,
+    user_prompt,
 )
 from spectre_runtime.measure.datasets.trace import is_trace
 from spectre_runtime.measure.load import MAX_REQUESTS
@@ -60,6 +62,17 @@ class Dataset:
     def take(self, numbers: range) -> list[Conversation]:
         """Past the last one, they start again."""
         return [self.conversations[number % len(self.conversations)] for number in numbers]
+
+    def fitted(self, room: int, count_tokens: Callable[[str], int]) -> "Dataset":
+        """With the prompts that may be cut no longer than `room` tokens."""
+
+        def fit(each: Conversation) -> Conversation:
+            text = longbench.fitted(each.prompt[0]["content"], room, count_tokens)
+            return each._replace(prompt=user_prompt(text))
+
+        return replace(
+            self, conversations=[fit(c) if c.may_be_cut else c for c in self.conversations]
+        )
 
 
 def builtin_dataset() -> Dataset:
@@ -132,5 +145,7 @@ def _scan(file: DataFile, selection: RowSelection, summary: FileSummary) -> Iter
 
 def _only_text_column(file: DataFile) -> str | None:
     """For a file in which no column has a well-known name."""
+    if longbench.is_version_1(file.columns):
+        return None
     names = [n for n in text_columns(file.first_row) if column_key(n) not in ANSWER_COLUMNS]
     return names[0] if len(names) == 1 and REQUEST_COLUMNS.isdisjoint(file.columns) else None

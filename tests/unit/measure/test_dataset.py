@@ -114,7 +114,7 @@ def test_conversations_without_a_human_are_skipped_and_counted(read):
         ("[]", "no prompts"),
         ('[{"prompt": "a"},', "never closes"),
         (b"fine\ncaf\xe9", "line 2: not UTF-8"),
-        (b"PK\x03\x04\x00\x00", "not a text file"),
+        (b"PK\x03\x04\x00\x00", "cut short or damaged"),
     ],
 )
 def test_unusable_files_are_refused(read, content, cause):

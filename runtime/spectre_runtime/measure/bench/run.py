@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from operator import ne
 
 import msgspec
 
@@ -10,7 +11,8 @@ from spectre_runtime.errors import UsageError
 from spectre_runtime.measure.bench.answers import TieJudge, compare_answers
 from spectre_runtime.measure.bench.cells import BenchRun, CellKey, Part, build_cells
 from spectre_runtime.measure.bench.plan import BenchPlan, BenchResult
-from spectre_runtime.measure.bench.replay import Replay
+from spectre_runtime.measure.bench.replay import CONTEXT_MARGIN, Replay
+from spectre_runtime.measure.datasets.rows import user_prompt
 from spectre_runtime.measure.endpoint import Endpoint, find_endpoint
 from spectre_runtime.measure.load import RequestPlan, Traffic, warm_up
 from spectre_runtime.measure.result import Progress
@@ -55,9 +57,9 @@ class Bench:
             trace=plan.trace.name if plan.trace else None,
         )
         self._note, self._replay = self.result.note, None
+        self._dataset, kv_capacity = plan.dataset, snapshot.target.kv_capacity
         if plan.trace:
-            context = self._target.context_limit()
-            context = min(context, snapshot.target.kv_capacity or context)
+            context = self._context(kv_capacity)
             self._replay = Replay(
                 plan.trace, plan.dataset.prompts, self._target, context, plan.generation.max_tokens
             )
@@ -66,6 +68,8 @@ class Bench:
                     f"{self._replay.shortened} of the trace's requests were shortened to fit "
                     f"the target's {context} tokens."
                 )
+        elif any(each.may_be_cut for each in plan.dataset.conversations):
+            self._fit_dataset(self._context(kv_capacity))
         if snapshot.state == "degraded":
             self._note("A drafter was out when the benchmark began.")
 
@@ -88,6 +92,24 @@ class Bench:
                 service = summarize(run.traffic.replies, run.traffic.seconds)
                 self._progress.finish(f"{service.tokens_per_s:.2f} tokens/s")
         self.result.complete = True
+
+    def _context(self, kv_capacity: int | None) -> int:
+        context = self._target.context_limit()
+        return min(context, kv_capacity or context)
+
+    def _fit_dataset(self, context: int) -> None:
+        whole, target = self._dataset, self._target
+        template = len(target.tokenize(messages=user_prompt("a")))
+        room = context - CONTEXT_MARGIN - template - self._plan.generation.max_tokens
+        if room < CONTEXT_MARGIN:
+            raise UsageError(
+                f"The target's {context} tokens leave no room for a prompt. Lower --max-tokens."
+            )
+        self._dataset = whole.fitted(room, lambda text: len(target.tokenize(prompt=text)))
+        if cut := sum(map(ne, whole.prompts, self._dataset.prompts)):
+            self._note(
+                f"{cut} prompts were cut in the middle to fit the target's {context} tokens."
+            )
 
     def _native_rates(self) -> list[float]:
         if (native := self._plan.native) is None:
@@ -148,7 +170,7 @@ class Bench:
         if self._replay and key.load.trace_speed:
             prompts, plans = self._replay.requests(part.requests, key.load.trace_speed)
         else:
-            taken = self._plan.dataset.take(part.requests)
+            taken = self._dataset.take(part.requests)
             prompts = [each.prompt for each in taken]
             plans = [RequestPlan(follow_ups=c.follow_ups, category=c.category) for c in taken]
         load = msgspec.structs.replace(key.load, requests=len(prompts))

@@ -4,12 +4,13 @@ import gzip
 import io
 import json
 import re
+import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, cast
 
 from spectre_runtime.encoding import text_encoding
 from spectre_runtime.errors import UsageError
@@ -21,14 +22,14 @@ MAX_ROWS = 100_000_000
 CHUNK_CHARS = 2**20
 PLAIN_LINES = "plain lines"
 
-NumberedRows = Iterator[tuple[int, object]]  # each with its line, or in Parquet its number
+NumberedRows = Iterator[tuple[int | str, object]]  # each with its line, or in Parquet its number
 
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OPENS_AS_JSON = re.compile(r'\s*(\{\s*"|\[\s*(\{|"|\]\s*$))')
 _AFTER_GAP = re.compile(r"[^\s,\]\ufeff]|\Z")  # skips what may stand between rows
 _LONGEST_JSON_TOKEN = len("\\ud83d\\ude00")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # surrogateescape puts undecodable bytes in this range
 _OTHER_FILES = {
-    b"PK\x03\x04": "is a zip archive or a workbook, not a text file. Unpack it, or save it as CSV.",
     b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it, or use gzip.",
     b"\xfd7zXZ": "is compressed with xz. Unpack it, or use gzip.",
     b"BZh91AY": "is compressed with bzip2. Unpack it, or use gzip.",
@@ -82,7 +83,13 @@ def open_data(path: Path, option: str, column: str | None = None) -> Iterator[Da
     except BadRow as error:
         place = f"line {error.line}" if error.line else data.place
         raise UsageError(f"{path}, {place}: {error}. {error.remedy}.") from None
-    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeDecodeError) as error:
+    except (
+        EOFError,
+        zlib.error,
+        gzip.BadGzipFile,
+        zipfile.BadZipFile,
+        UnicodeDecodeError,
+    ) as error:
         raise UsageError(f"{path} is cut short or damaged ({error}). Fetch it again.") from None
     except OSError as error:
         cause = error.strerror or error
@@ -97,11 +104,13 @@ def _format_and_rows(
     for opening, problem in _OTHER_FILES.items():
         if magic.startswith(opening):
             raise UsageError(f"{path} {problem}")
+    if magic.startswith(b"PK\x03\x04"):
+        return "zipped JSON", _zipped_rows(path, file)
     if magic.startswith(b"PAR1\x15") or suffix == ".parquet":
         return "Parquet", _parquet_rows(file)
     text = io.TextIOWrapper(file, text_encoding(magic), errors="surrogateescape")
     start = _require_text(text.read(CHUNK_CHARS), 1)
-    if suffix in (".json", ".jsonl", ".ndjson") or _OPENS_AS_JSON.match(start):
+    if suffix in _JSON_SUFFIXES or _OPENS_AS_JSON.match(start):
         return "JSON", _json_rows(start, text)
     start += text.readline(MAX_ROW_CHARS)
     lines = _lines(start, text)
@@ -163,6 +172,31 @@ def _require_text(text: str, line: int) -> str:
 
 def _too_long(line: int) -> BadRow:
     return BadRow(f"the row is over {MAX_ROW_CHARS:,} characters", "Shorten or remove it", line)
+
+
+def _zipped_rows(path: Path, file: io.BufferedIOBase) -> NumberedRows:
+    """Of every JSON file in the archive, in the order of their names."""
+    if not file.seekable():
+        raise UsageError(f"{path} is a zip archive, which cannot come from a pipe. Give its path.")
+    with zipfile.ZipFile(file) as archive:
+        # macOS adds a hidden twin of each file.
+        names = [name for name in archive.namelist() if not Path(name).name.startswith(".")]
+        if not (names := [name for name in names if name.lower().endswith(_JSON_SUFFIXES)]):
+            raise UsageError(
+                f"{path} is a workbook, or a zip with no JSON. Save it as CSV, or unpack it."
+            )
+        for name in sorted(names):
+            try:
+                member = archive.open(name)
+            except RuntimeError as error:  # a password, or an unknown compression
+                raise UsageError(f"Cannot read {path} ({error}). Unpack it.") from None
+            encoding = text_encoding(cast(zipfile.ZipExtFile, member).peek(2))
+            with io.TextIOWrapper(member, encoding, errors="surrogateescape") as text:
+                try:
+                    for line, row in _json_rows(_require_text(text.read(CHUNK_CHARS), 1), text):
+                        yield f"{line} of {name}", row
+                except BadRow as error:
+                    raise BadRow(str(error), error.remedy, f"{error.line} of {name}") from None
 
 
 def _parquet_rows(file: io.BufferedIOBase) -> NumberedRows:

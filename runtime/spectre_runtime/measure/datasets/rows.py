@@ -5,7 +5,7 @@ import re
 import unicodedata
 from typing import Any, NamedTuple
 
-from spectre_runtime.measure.datasets import columns
+from spectre_runtime.measure.datasets import columns, longbench
 from spectre_runtime.measure.datasets.columns import column_key, quoted_names
 
 Fields = dict[str, Any]  # a JSON object
@@ -26,7 +26,9 @@ _ROLES = {
 
 
 class BadRow(ValueError):
-    def __init__(self, problem: str, remedy: str = "Fix or remove the row", line: int = 0) -> None:
+    def __init__(
+        self, problem: str, remedy: str = "Fix or remove the row", line: int | str = 0
+    ) -> None:
         """Without `line`, it is the row that was read last."""
         super().__init__(problem)
         self.remedy, self.line = remedy, line
@@ -37,6 +39,7 @@ class Conversation(NamedTuple):
     follow_ups: tuple[str, ...] = ()  # each is sent after the answer to the turn before
     category: str | None = None
     column: str | None = None  # that held the prompt
+    may_be_cut: bool = False  # in the middle, to fit the target's context
 
 
 def user_prompt(text: str) -> Prompt:
@@ -56,6 +59,9 @@ def conversation_from_row(
         if "input" in fields:
             return Conversation(_from_responses_request(fields), (), category, "input")
     key = column_key(column) if column else _prompt_column(fields)
+    if column is None and (document := _from_longbench(key, fields)):
+        category = category or row_category(fields, "domain" if key else "dataset")
+        return Conversation(user_prompt(document), (), category, "context", may_be_cut=True)
     if key is None or key not in fields:
         wanted = f'"{column}"' if column else '"messages", "prompt" or other well-known column'
         raise _unclear_column(row, f"the row has no {wanted}")
@@ -141,6 +147,17 @@ def _with_context(key: str, fields: Fields) -> Prompt:
         parts = (_first_of(fields, "context"), text)
     system = _system_prompt(_first_of(fields, "system", "systemprompt"))
     return system + user_prompt("\n\n".join(filter(None, parts)))
+
+
+def _from_longbench(key: str | None, fields: Fields) -> str | None:
+    if key == "question" and longbench.is_version_2(fields):
+        choices = {letter: str(fields[name]) for letter, name in longbench.CHOICE_COLUMNS.items()}
+        context, question = (_text(fields[name], f'"{name}"') for name in ("context", key))
+        return longbench.choice_text(context, question, choices)
+    if key is None and longbench.is_version_1(fields):
+        context, question = _text(fields["context"], '"context"'), _first_of(fields, "input")
+        return longbench.task_text(context, question, _first_of(fields, "dataset"))
+    return None
 
 
 def _from_messages(messages: list[object]) -> Prompt:
