@@ -36,7 +36,7 @@ def throughput(view: View[Snapshot], width: int, height: int) -> Body:
     )
     in_all = [("all tokens", count(totals.tokens)), ("all requests", count(totals.requests))]
     in_all += [("all retractions", count(totals.retractions))] * _has_percentiles(view.now)
-    window = muted(f"tok/s, last {duration(view.controls.window_s)}")
+    window = muted(f"tok/s, last {duration(view.controls.window_s)}" if width > 46 else "tok/s")
     heading = muted("p50    p99" if _has_percentiles(view.now) else "mean")
     if height < 8:  # the title has the columns' heading
         return Body(timeline.join(chart, service + rates[1:]), [window + text("    ") + heading])

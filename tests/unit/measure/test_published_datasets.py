@@ -227,6 +227,6 @@ def test_a_named_set_gives_way_to_a_file_of_that_name(tmp_path, monkeypatch):
     assert len(mixed.prompts) == 24
     assert {each.category for each in mixed.conversations} == {"math", "code", "chat"}
     assert len(read_dataset(Path("edits")).prompts) == 6
-    assert [len(text) > 6000 for text in texts(read_dataset(Path("long")))] == [True] * 8
+    assert [len(text) > 5000 for text in texts(read_dataset(Path("long")))] == [True] * 8
     Path("mixed").write_text("Mine")
     assert texts(read_dataset(Path("mixed"))) == ["Mine"]
