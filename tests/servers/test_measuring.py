@@ -113,7 +113,8 @@ def test_bench_replays_a_trace_with_its_lengths_and_shared_prefixes(
         assert service.itl_ms.p99 >= service.itl_ms.p50 > 0
     prefilled = (tiny.status().totals.prefill_tokens - before) / 2
     assert off.service.prompt_tokens - prefilled == pytest.approx(128, abs=6)
-    assert off.cache_hit_rate == pytest.approx(1 - prefilled / off.service.prompt_tokens)
+    assert off.cache_hit_rate == ordinary.cache_hit_rate
+    assert 128 <= off.cache_hit_rate * off.service.prompt_tokens < 160  # with the chat template
     assert ordinary.speculation.accepted > 0
     assert ordinary.answers.equal + sum(d.excused for d in ordinary.answers.differences) == 3
     print_bench(result)
