@@ -88,7 +88,7 @@ class ExpressBurst:
 
     Each sequence has two rows. The first feeds the target's own token, wherever the run ends. The
     second feeds the last draft, and is padding unless that was accepted. Recurrent layers take the
-    second rows in a step of their own, before the first.
+    second rows in a step of their own, before the first, as does a batch too large for one step.
     """
 
     def __init__(
@@ -108,8 +108,9 @@ class ExpressBurst:
         self._last_id = vocabulary - 1
         count = len(caches)
         self._size = size = graphs.size_for(count)
-        self._first_size = size if graphs.is_sequential else graphs.size_for(2 * count)
-        second = size if graphs.is_sequential else count  # where the second rows start
+        is_split = graphs.is_sequential or 2 * count > bursts.max_rows
+        self._first_size = size if is_split else graphs.size_for(2 * count)
+        second = size if is_split else count  # where the second rows start
         staged = host_buffer(
             (max(self._first_size, 2 * second), COLUMNS), torch.int64, graphs.device
         )
@@ -125,7 +126,7 @@ class ExpressBurst:
         self._unfed_steps = cells[second * COLUMNS :][STEPS_LEFT:span:COLUMNS]
         self._device_inputs = graphs.inputs[: self._first_size]
         self._host_inputs = staged[: self._first_size]
-        self._earlier_inputs = staged[second:] if graphs.is_sequential else None
+        self._earlier_inputs = staged[second:] if is_split else None
         self._host_outputs, self._device_outputs = bursts.fetched[:count], graphs.outputs[:count]
         self._fetched = self._host_outputs.numpy()
         self._stopwatch = Stopwatch(graphs.device, running=False)

@@ -88,7 +88,7 @@ class SglangDraftModel:
         steps: int,
     ) -> ExpressBurst | None:
         bursts = self._bursts
-        if not bursts or 2 * len(caches) > bursts.max_rows:
+        if not bursts or len(caches) > bursts.max_rows:
             return None
         # Growing now would interrupt the target's pass on a shared GPU, so each burst grows the
         # sequences for the next.
