@@ -72,7 +72,7 @@ def decode_for(server: Deployment, seconds: float, batch: int, length: int) -> t
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 64])
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 64, 128])
     parser.add_argument("--contexts", type=int, nargs="+", default=[32, LONG_CONTEXT])
     parser.add_argument("--seconds", type=float, default=8.0, help="for each case")
     options = parser.parse_args()
@@ -83,9 +83,16 @@ def main() -> None:
         print("The device's idle milliseconds in a serial round at γ=4, on this host's clock.")
         for length in options.contexts:
             for batch in options.batches:
+                before = server.status().totals
                 windows = [decode_for(server, options.seconds, batch, length)]
                 idle = [1e3 * seconds for seconds in idle_by_round(Path(name), windows)]
-                figures = f"median {median(idle):.2f}, mean {mean(idle):.2f}"
+                gained = server.status().totals - before
+                rounds = gained.rounds["serial"]
+                figures = (
+                    f"median {median(idle):.2f}, mean {mean(idle):.2f}; "
+                    f"{gained.express_rounds} of {rounds} rounds were express, "
+                    f"and bookkeeping took {1e3 * gained.seconds.bookkeeping / rounds:.2f} of CPU time"
+                )
                 print(f"\n{batch} at once, with prompts of {length} tokens: {figures}")
                 for part, seconds in idle_by_part(Path(name), windows).items():
                     print(f"{1e3 * seconds:8.2f}  {part}", flush=True)

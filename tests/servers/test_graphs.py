@@ -127,6 +127,28 @@ def test_express_rounds_draft_what_usual_ones_do(gpu, expected):
     assert {b["replays"] for b in bursts if b["kind"] == "express"} == {2}
 
 
+def test_express_rounds_follow_a_prefill_and_take_as_many_requests_as_the_graphs(gpu, expected):
+    """Two rows for each request no longer fit one step, so the last drafts go in a step before."""
+
+    def gained(mode):
+        before = gpu.status().totals
+        with gpu.speculating(mode, gamma=3):
+            assert answers(gpu, PROMPTS[:LARGEST_GRAPH]) == expected[:LARGEST_GRAPH]
+        gpu.await_empty_kv()
+        return gpu.status().totals - before
+
+    usual = gained("ordinary")
+    with watching(gpu) as (rounds, bursts):
+        express = gained("serial")
+    assert express.express_rounds >= express.rounds["serial"] - 1  # in the last, all have ended
+    assert express.resyncs == 0
+    assert usual.accepted <= express.accepted
+    assert (LARGEST_GRAPH, 3) in {
+        (b["batch"], b["replays"]) for b in bursts if b["kind"] == "express"
+    }
+    assert_one_replay_and_one_wait(rounds)
+
+
 @pytest.mark.extended
 def test_a_batch_beyond_the_graphs_still_drafts_with_them(gpu, expected):
     with watching(gpu) as (rounds, bursts), gpu.speculating("serial", gamma=2):

@@ -23,4 +23,5 @@ class Round:
     asked_lead: bool = False
     # Its pass is prepared before the drafts arrive, so it keeps the width that was planned.
     prepared_ahead: bool = False
+    is_express: bool = False  # its drafts come without their gains, so all are verified
     is_disturbed: bool = False  # drafting ran beside its pass on the same device

@@ -15,6 +15,7 @@ from spectre_runtime.link.protocol.messages import (
     Sync,
     Update,
 )
+from spectre_runtime.telemetry.snapshot import Totals
 from spectre_runtime.tuning import Tuning
 from tests.unit.link.test_drafter_end import asking, drafter, tell, work
 
@@ -44,6 +45,54 @@ def test_they_stop_at_unlikely_drafts_as_other_rounds_do():
     assert totals.drafted < 6 * totals.rounds["serial"]
     # A step for drafts that no round verified would mean that the two rules disagree.
     assert totals.draft_steps <= totals.drafted + 16
+
+
+def with_arrivals(express, batch, prompt=50, shared=False, rounds=40, answer=None):
+    """A request is prefilled before every second round."""
+    target = gpu_pair(MODEL, Tuning(mode="serial"), shared=shared, express=express)
+    target.throughput(batch, 50, 3)
+    before = target.totals + Totals()
+    for number in range(rounds):
+        if number % 2:
+            target.admit(prompt, answer or 1000, prefill_s=0.02)
+        target.round()
+    return target.totals - before
+
+
+@pytest.mark.parametrize("batch", [1, 128])
+def test_a_round_after_a_prefill_is_express_and_drafts_for_the_new_request_too(batch):
+    usual, express = (with_arrivals(on, batch, rounds=12) for on in (False, True))
+    assert express.express_rounds == 12
+    assert express.accepted == usual.accepted > 0
+    assert express.resyncs == express.missed_replies == 0
+
+
+def test_requests_that_end_do_not_stop_them():
+    totals = with_arrivals(True, 4, answer=9)
+    assert (totals.express_rounds, totals.resyncs) == (40, 0)
+
+
+def test_a_prompt_that_the_drafter_still_reads_goes_without_and_holds_nobody_up():
+    totals = with_arrivals(True, 4, prompt=30_000, rounds=8)
+    assert (totals.express_rounds, totals.resyncs) == (8, 0)
+    assert 4 * 8 <= totals.drafted_request_rounds < totals.request_rounds
+
+
+def test_on_a_shared_device_the_target_waits_for_the_drafters_prefill():
+    totals = with_arrivals(True, 4, shared=True)
+    assert totals.express_rounds == 20
+    assert totals.drafted_request_rounds == totals.request_rounds
+
+
+def test_they_need_neither_a_prepared_pass_nor_a_batch_that_all_speculates():
+    target = rounds_of(Tuning(mode="serial"), True, 2, rounds=3)
+    target.idle(0.1)
+    rounds, before = target.rounds, target.totals.express_rounds
+    planned = rounds.prepare([None, *target.running])
+    rounds.ask(planned, settle=lambda: None)
+    rounds.collect(planned)
+    assert target.totals.express_rounds == before + 1
+    assert list(map(len, planned.drafts)) == [0, 3, 3]
 
 
 def ready_drafter():

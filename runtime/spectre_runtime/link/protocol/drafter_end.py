@@ -165,7 +165,7 @@ class DrafterEnd:
             return 0
         self.outbox.append((sender, reply))
         self._drafted_express = express, peer
-        return len(reply.drafts[0])
+        return len(next(filter(None, reply.drafts)))
 
     def _catch_up(self) -> None:
         if self._drafted_express:

@@ -198,7 +198,7 @@ class Accepted(Struct, array_like=True, tag=8):
 class ExpressDrafts(Struct, array_like=True, tag=9):
     round: Count
     drafts: Annotated[
-        list[Annotated[list[Token], Meta(min_length=1, max_length=GAMMA_LIMIT)]],
+        list[Annotated[list[Token], Meta(max_length=GAMMA_LIMIT)]],
         Meta(min_length=1, max_length=MAX_REQUESTS),
     ]
     seconds: Amount  # that the steps took

@@ -370,7 +370,7 @@ class TargetEnd:
             and not exchange.missed
             and len(drafts) == len(express.order.requests)
             and max(map(len, drafts)) <= express.order.steps
-            and max(map(max, drafts)) < self._vocabulary
+            and max(map(max, filter(None, drafts)), default=0) < self._vocabulary
         ):
             express.drafts, exchange.stage = drafts, Stage.READY
             self._end_overdue(now)

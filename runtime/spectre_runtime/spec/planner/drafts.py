@@ -71,7 +71,7 @@ class DraftChooser:
                 round_.kind = "serial" if any(round_.drafts) else "plain"
         elif selection is Selection.ON_DEVICE:
             round_.drafts = _within_width(round_, lead.drafts(round_))
-        elif selection is Selection.PLANNED and round_.prepared_ahead:
+        elif selection is Selection.PLANNED and (round_.prepared_ahead or round_.is_express):
             alternatives = self._alternatives(round_)  # while the lead drafts, so at no cost
             lead.collect(round_)
             round_.drafts = _within_width(round_, lead.drafts(round_))

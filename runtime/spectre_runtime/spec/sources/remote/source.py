@@ -34,6 +34,7 @@ class RemoteSource(DraftSource):
         self._probes = Probes(policy)
         self._requests: dict[Request | None, RemoteRequest] = {}
         self._lost_before_undrafted = 0.0  # before every running request that cannot speculate
+        self._last_round: tuple[Round, Sequence[list[int]]] | None = None  # if serial, and its own
         # These describe the round that is being gathered.
         self._plan = RemotePlan("plain", 1, "no round yet")
         self._may_wait = True
@@ -126,24 +127,21 @@ class RemoteSource(DraftSource):
             round_.wait = self._probes.send(requests, round_.plan.tuning, plan, settle)
         elif (
             round_.plan.selection is Selection.PLANNED
-            and round_.prepared_ahead
-            and running
-            and running.kind == round_.kind == "serial"
+            and not policy.costs.is_ragged
+            and round_.kind == "serial"
+            and (running is None or running.kind == "serial")
         ):
-            order = Order(floor=policy.floor(plan), odds=tuple(policy.acceptance.odds))
-            before, rows = (list(map(self._requests.get, r.rows)) for r in (running, round_))
-            self._express = ExpressRound.announce(
-                self._drafters, before, rows, plan.width - 1, order
-            )
+            self._express = self._announce_express(round_, running)
+            round_.is_express = self._express is not None
 
     def pass_ended(self, done: Round, runs: Sequence[list[int]]) -> None:
-        """The drafter takes each run for its own drafts, so another source's rules this out."""
-        own = ((row, origins.count(self.name)) for row, origins in done.origins.items())
-        if self._express and all(len(runs[row]) - 1 <= count for row, count in own):
-            self._express.start(runs)
+        express = self._express
+        if express and self._are_own_drafts(done, runs) and express.start_after_round(runs):
             self._waiting_since = self._drafters.link.now()
 
     def ask(self, round_: Round, requests: Sequence[Request]) -> None:
+        if self._express and self._express.start_if_no_round_ran():
+            self._waiting_since = self._drafters.link.now()
         plan, wanted = self._plan, [r for r in self._open_ones(requests) if r.max_drafts]
         self._groups = self._assign(wanted, round_.plan.tuning, plan)
         if not self._groups:
@@ -192,7 +190,8 @@ class RemoteSource(DraftSource):
     def committing(self, done: Round, runs: Sequence[list[int]]) -> Callable[[], None]:
         is_lead = done.plan.lead == self.name
         was_asked = is_lead and done.asked_lead
-        if done.kind != "serial" or not was_asked:
+        self._last_round = (done, runs) if done.kind == "serial" and was_asked else None
+        if self._last_round is None:
             self._drafters.exchange()  # so that the drafter's guess of the bonus token is scored
         done.is_disturbed = (
             done.kind in ("ordinary", "parallel") and self._drafters.any_shares_device
@@ -220,6 +219,27 @@ class RemoteSource(DraftSource):
                 acceptance.end_round()
 
         return learn
+
+    def _announce_express(self, round_: Round, running: Round | None) -> ExpressRound | None:
+        remote_of, number, policy = self._requests.get, self._stats.round_number, self._policy
+        batch = [
+            remote if remote and remote.max_drafts and remote.rest_until <= number else None
+            for remote in map(remote_of, round_.rows)
+        ]
+        last_runs = {}
+        if not running and self._last_round and self._are_own_drafts(*self._last_round):
+            done, runs = self._last_round
+            last_runs = dict(zip(map(remote_of, done.rows), runs, strict=True))
+        order = Order(floor=policy.floor(self._plan), odds=tuple(policy.acceptance.odds))
+        rows = list(map(remote_of, running.rows)) if running else None
+        return ExpressRound.announce(
+            self._drafters, batch, rows, last_runs, self._plan.width - 1, order
+        )
+
+    def _are_own_drafts(self, done: Round, runs: Sequence[list[int]]) -> bool:
+        """An express round takes each run for the drafter's, so another source's rules it out."""
+        own = ((row, origins.count(self.name)) for row, origins in done.origins.items())
+        return all(len(runs[row]) - 1 <= count for row, count in own)
 
     def _open_ones(self, requests: Iterable[Request]) -> list[RemoteRequest]:
         return list(filter(None, map(self._requests.get, requests)))
