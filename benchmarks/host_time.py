@@ -87,11 +87,11 @@ def main() -> None:
                 windows = [decode_for(server, options.seconds, batch, length)]
                 idle = [1e3 * seconds for seconds in idle_by_round(Path(name), windows)]
                 gained = server.status().totals - before
-                rounds = gained.rounds["serial"]
+                rounds, bookkeeping = gained.rounds["serial"], 1e3 * gained.seconds.bookkeeping
                 figures = (
                     f"median {median(idle):.2f}, mean {mean(idle):.2f}; "
                     f"{gained.express_rounds} of {rounds} rounds were express, "
-                    f"and bookkeeping took {1e3 * gained.seconds.bookkeeping / rounds:.2f} of CPU time"
+                    f"and bookkeeping took {bookkeeping / rounds:.2f} of CPU time"
                 )
                 print(f"\n{batch} at once, with prompts of {length} tokens: {figures}")
                 for part, seconds in idle_by_part(Path(name), windows).items():

@@ -1,5 +1,7 @@
 """Express rounds, with both ends joined in memory."""
 
+from unittest.mock import patch
+
 import pytest
 
 from benchmarks.simulation.hardware import TARGETS, gpu_pair
@@ -93,6 +95,14 @@ def test_they_need_neither_a_prepared_pass_nor_a_batch_that_all_speculates():
     rounds.collect(planned)
     assert target.totals.express_rounds == before + 1
     assert list(map(len, planned.drafts)) == [0, 3, 3]
+
+
+def test_lookup_is_not_searched_for_every_request_where_it_gains_nothing():
+    target = rounds_of(Tuning(mode="serial"), True, 64, rounds=3)
+    lookup = target.rounds.sources["lookup"]
+    with patch.object(lookup, "propose", wraps=lookup.propose) as propose:
+        target.round()
+    assert 0 < propose.call_count <= 16
 
 
 def ready_drafter():

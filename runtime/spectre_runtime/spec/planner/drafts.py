@@ -12,6 +12,7 @@ from spectre_runtime.spec.round import Round
 from spectre_runtime.spec.sources.base import NO_PROPOSAL, DraftSource, Proposal
 
 _FEW_REQUESTS = 4  # whose drafts are compared one by one while the device waits
+_SAMPLED_ROWS = 16
 _NO_LEAD = DraftSource()
 
 
@@ -26,6 +27,7 @@ class DraftChooser:
     def __init__(self, sources: Mapping[str, DraftSource], costs: PassCosts) -> None:
         self._sources = sources
         self._costs = costs
+        self._first_row = 0  # moves on, so that each sample has other requests
 
     def lead(self, round_: Round) -> DraftSource:
         return self._sources[round_.plan.lead] if round_.plan.lead else _NO_LEAD
@@ -105,8 +107,12 @@ class DraftChooser:
         """The instant sources' drafts that may be of use beside those expected of the lead."""
         lead, is_parallel = self.lead(round_), round_.kind == "parallel"
         is_few, found, gain, total = len(round_.rows) <= _FEW_REQUESTS, [], 0.0, 0.0
-        for row, request in enumerate(round_.rows if round_.plan.instant else ()):
-            if request is None:
+        rows, least = round_.rows, lead.least_gain_to_replace()
+        self._first_row += _SAMPLED_ROWS
+        for seen in range(len(rows) if round_.plan.instant else 0):
+            if seen == _SAMPLED_ROWS and total + 2 * gain < least * total:
+                return []  # far from paying, and searching every row would outlast the lead's steps
+            if (request := rows[row := (self._first_row + seen) % len(rows)]) is None:
                 continue
             most = min(round_.width - 1, request.max_drafts)
             if is_parallel:  # the lead brings no more than it holds
@@ -120,7 +126,7 @@ class DraftChooser:
             total, gain = total + 1 + own, gain + max(0.0, better_by)
             if better_by > 0 or is_few:
                 found.append(_Alternative(row, name, proposal.tokens, better_by > 0))
-        if total + gain < lead.least_gain_to_replace() * total:
+        if total + gain < least * total:
             return [each._replace(is_likelier=False) for each in found if is_few]
         return found
 
