@@ -58,6 +58,9 @@ def test_version_2_lists_its_choices(tmp_path):
     ((category, text),) = sent(path)
     assert category == "Single-Document QA"
     assert text.startswith(f"{TEXT}\n\nWhen?\n\nA. May\nB. June\nC. 1900\nD. Never\n\n")
+    path.write_text(json.dumps([row | {"sub_domain": "Legal", "context": None}]))
+    with pytest.raises(UsageError, match='"context" is empty'):
+        sent(path)
 
 
 def test_the_archive_is_read_whole_and_a_bad_row_is_found_in_it(tmp_path):

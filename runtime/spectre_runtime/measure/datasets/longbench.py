@@ -25,7 +25,8 @@ def is_version_1(columns: Collection[str]) -> bool:
 
 
 def is_version_2(columns: Collection[str]) -> bool:
-    return all(name in columns for name in ("context", "question", *CHOICE_COLUMNS.values()))
+    has_choices = all(name in columns for name in CHOICE_COLUMNS.values())
+    return has_choices and ("context" in columns or "subdomain" in columns)
 
 
 def task_text(context: str, question: str, task: str) -> str:

@@ -152,7 +152,7 @@ def _with_context(key: str, fields: Fields) -> Prompt:
 def _from_longbench(key: str | None, fields: Fields) -> str | None:
     if key == "question" and longbench.is_version_2(fields):
         choices = {letter: str(fields[name]) for letter, name in longbench.CHOICE_COLUMNS.items()}
-        context, question = (_text(fields[name], f'"{name}"') for name in ("context", key))
+        context, question = (_text(fields.get(name), f'"{name}"') for name in ("context", key))
         return longbench.choice_text(context, question, choices)
     if key is None and longbench.is_version_1(fields):
         context, question = _text(fields["context"], '"context"'), _first_of(fields, "input")
