@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from benchmarks.host_time import decode_for, timed_deployment
 from tests import cuda_standin
 from tests.cuda_standin.watching import STALE, records
 from tests.servers.harness import ONE_CORE_EACH, deployment, side_by_side
@@ -141,12 +142,24 @@ def test_express_rounds_follow_a_prefill_and_take_as_many_requests_as_the_graphs
     with watching(gpu) as (rounds, bursts):
         express = gained("serial")
     assert express.express_rounds >= express.rounds["serial"] - 1  # in the last, all have ended
-    assert express.resyncs == 0
+    assert (express.prepared_rounds, express.resyncs) == (sum(express.rounds.values()), 0)
     assert usual.accepted <= express.accepted
     assert (LARGEST_GRAPH, 3) in {
         (b["batch"], b["replays"]) for b in bursts if b["kind"] == "express"
     }
     assert_one_replay_and_one_wait(rounds)
+
+
+@pytest.mark.extended
+def test_rounds_of_128_requests_are_express_with_or_without_a_graph(tmp_path):
+    with timed_deployment(tmp_path) as server:
+        for gamma, has_graph in ((4, True), (6, False)):
+            before = server.status().totals
+            with server.speculating("serial", gamma=gamma):
+                decode_for(server, 0.5, 128, 32)
+            gained = server.status().totals - before
+            assert gained.express_rounds > 0.7 * gained.rounds["serial"]
+            assert (gained.prepared_rounds > 0.7 * gained.rounds["serial"]) == has_graph
 
 
 @pytest.mark.extended

@@ -60,6 +60,7 @@ def test_both_replicas_accept_the_drafters_drafts_and_answer_as_the_model_does(r
         assert_greedy(replicas.model, prompt, answer)
     status = replicas.status()
     assert status.totals.accepted == sum(replica.accepted for replica in status.replicas)
+    assert 0 < status.target.between_tokens.p50_ms <= status.target.first_token.p99_ms
     (drafter,) = status.drafters
     served = Client(drafter.url).any_status().targets
     assert sorted(target.replica for target in served if target.totals.steps) == [0, 1]

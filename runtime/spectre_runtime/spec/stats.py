@@ -87,6 +87,7 @@ class RoundStats:
         totals, batch, tokens = self.totals, len(gained), sum(gained)
         kind, drafted = done.kind, [len(drafts) for drafts in done.drafts]
         totals.lookup_rounds += kind != "plain" and not done.asked_lead
+        totals.prepared_rounds += done.prepared_ahead
         totals.mode_switches += bool(self.recent) and self.recent[-1].kind != kind
         totals.rounds[kind] += 1
         totals.request_rounds += batch

@@ -185,6 +185,7 @@ class Totals(Struct, kw_only=True):
     branch_hits: int = 0
     draft_steps: int = 0
     express_rounds: int = 0  # serial rounds whose drafts came ahead of the bookkeeping
+    prepared_rounds: int = 0  # whose pass was prepared before its drafts came
     lookup_rounds: int = 0  # serial rounds that asked no drafter
     prefill_tokens: int = 0
     prompt_tokens: int = 0  # of the requests above
