@@ -18,6 +18,7 @@ from statistics import mean, median
 import msgspec
 
 from benchmarks.idle_profile import idle_by_part, idle_by_round
+from spectre_runtime.widths import coarse_batches
 from tests import cuda_standin
 from tests.cuda_standin.timed import ModelCosts, Setup
 from tests.servers.harness import ONE_CORE_EACH, Deployment, deployment, eventually
@@ -37,7 +38,9 @@ def timed_deployment(folder: Path) -> Iterator[Deployment]:
     target, drafter = tiny_pair(folder, "qwen3", **shape)
     setup = msgspec.json.encode(Setup(TARGET, DRAFTER)).decode()
     environment = cuda_standin.environment(folder) | {cuda_standin.TIMED_VARIABLE: setup}
-    flags = cuda_standin.server_flags(256, "--max-total-tokens 1200000 --max-running-requests 256")
+    sizes = " ".join(map(str, coarse_batches(range(1, 257))))  # a CPU's own lack a GPU's 128
+    limits = f"--max-total-tokens 1200000 --max-running-requests 256 --cuda-graph-bs-decode {sizes}"
+    flags = cuda_standin.server_flags(256, limits)
     pair = ["--target", target, "--draft", drafter, "--compression", "off"]
     with deployment(*pair, *flags, *ONE_CORE_EACH, **environment) as server:
         server.set(mode="serial", gamma=4)
@@ -91,6 +94,7 @@ def main() -> None:
                 figures = (
                     f"median {median(idle):.2f}, mean {mean(idle):.2f}; "
                     f"{gained.express_rounds} of {rounds} rounds were express, "
+                    f"{gained.prepared_rounds} prepared ahead, "
                     f"and bookkeeping took {bookkeeping / rounds:.2f} of CPU time"
                 )
                 print(f"\n{batch} at once, with prompts of {length} tokens: {figures}")
