@@ -182,8 +182,8 @@ def test_a_request_that_cannot_speculate_has_the_same_bound():
     (drafter,), rounds = target.network.drafters, target.rounds
     drafter.false_seconds, prepare, held_up = 4.0, rounds.prepare, 0.0
 
-    def beside_an_undrafted_request(batch):
-        planned = prepare([*batch, None])
+    def beside_an_undrafted_request(batch, max_width):
+        planned = prepare([*batch, None], max_width)
         planned.rows = batch
         del planned.drafts[-1]
         return planned
