@@ -19,6 +19,7 @@ NOT_QUICK = [
     "unit/engine/test_flashinfer_window.py",
     "unit/engine/test_start_up_memory.py",
     "unit/engine/test_media_prompts.py",
+    "unit/engine/test_noise.py",
     "unit/engine/test_running_penalties.py",
     "unit/engine/test_sglang_audit.py",
     "unit/engine/test_stream_parsers.py",

@@ -100,7 +100,7 @@ class MadeUpDrafter:
         self.sequences: set[Memory] = set()
         self.busy = 0.0
 
-    def open(self) -> Memory:
+    def open(self, sampling: object = None) -> Memory:
         return self.fork(Memory(), 0)
 
     def fork(self, parent: Memory, length: int) -> Memory:

@@ -51,7 +51,7 @@ class PlainSpec(msgspec.Struct, frozen=True, kw_only=True, tag="plain"):
         CpuKernel, Setting(PLACEMENT, "KIND", "The matrix kernel", needs=("cpu",))
     ] = "auto"
     fast_paths: Annotated[
-        bool, Setting(PLACEMENT, None, "On a GPU, draft in bursts and prepare passes ahead")
+        bool, Setting(PLACEMENT, None, "On a GPU: bursts, passes prepared ahead, shared noise")
     ] = True
     allow_insecure_link: Annotated[
         bool, Setting(LINK, None, "Allow TCP beyond loopback with no secret")

@@ -168,6 +168,8 @@ def _timed(folder, drafts, text):
         f"{_ENGINE}.cpu.platform.CpuPlatform.post_load_model": look_tokens_up,
         f"{_ENGINE}.passes.device.describe_device": lambda *_, **__: Device("stand-in", ("gpu0",)),
         f"{_ENGINE}.target.startup_check.StartupCheck.time_passes": _time_every_size,
+        # Interpreting its kernel would take the host's time.
+        f"{_ENGINE}.noise.setup.new_noise": lambda *_: None,
         # Its kernel feeds attention, which these models do without.
         f"{_SGLANG}.mem_cache.kv_index_translator.KVIndexTranslator"
         ".pack_read_stream": lambda *_, **__: False,

@@ -181,6 +181,17 @@ def test_penalties_add_no_wait(gpu, pair, mode):
     assert {done["width"] for done in rounds} >= {1 if mode == "off" else 3}
 
 
+def test_bursts_follow_the_sample_and_add_no_wait(gpu):
+    """At this temperature no token is likely, so only shared noise can make the two agree."""
+    before, sampled = gpu.status().totals, {"temperature": 50, "top_p": 0.95}
+    with watching(gpu) as (rounds, bursts), gpu.speculating("serial", gamma=3):
+        answers(gpu, PROMPTS[:2], extras=[sampled, sampled])
+    after = gpu.status().totals
+    assert after.accepted - before.accepted > 0.5 * (after.drafted - before.drafted)
+    assert_one_replay_and_one_wait(rounds)
+    assert {(b["kind"], b["waits"]) for b in bursts} == {("usual", 1), ("express", 1)}
+
+
 def test_the_drafters_own_answers_survive_its_bursts(gpu, expected):
     alone = answers(gpu.drafter, PROMPTS[2:3], 6)
     gpu.drafter.flush_cache()

@@ -12,10 +12,22 @@ from dataclasses import replace
 from pathlib import Path
 from random import Random
 
+import numpy
 import pytest
+import torch
 
+from spectre_runtime.engine.noise.host import gumbel
+from spectre_runtime.request import Sampling
 from tests import cuda_standin
 from tests.cuda_standin.watching import records
+from tests.servers.distribution import (
+    FALSE_ALARM,
+    overrated_by,
+    p_value,
+    repeating,
+    samples,
+    switched_on,
+)
 from tests.servers.harness import (
     CORES,
     at_once,
@@ -35,6 +47,7 @@ FLAGS = {
     "NEXTN": [],
 }
 NEAR_TIE = 0.01
+DRAFT_SHARE = Sampling._field_defaults["draft_share"]
 
 
 def prompts(count, length=12, seed=0):
@@ -200,6 +213,54 @@ def test_grammars_penalties_and_logprobs_hold(up):
         assert reply() == (tokens, pytest.approx(logprobs, abs=2e-3))
 
 
+def assert_drafts_follow_the_sample(up, count, length):
+    """Each draft is the oracle's best, given the noise of the token's place in the answer."""
+    log, asked, temperature = up.command.home / "head", prompts(count, 5, seed=10), 3
+    log.write_text("")
+    with earning(up, "head"):
+        answers = samples(up, asked, length, temperature)
+    for prompt, n, drafts in map(json.loads, log.read_text().splitlines()):
+
+        def noise(position, prompt=prompt):
+            place, ids = position - len(prompt), numpy.arange(SHORT_VOCABULARY)
+            return (
+                temperature * DRAFT_SHARE * torch.from_numpy(gumbel(sum(prompt) << 8, place, ids))
+            )
+
+        if n <= len(text := prompt + answers[asked.index(prompt)]):
+            expected, margins = up.head.drafts(text[:n], len(drafts), noise)
+            assert drafts == expected or min(margins) < NEAR_TIE
+
+
+def test_drafts_follow_the_sample(up):
+    up.set(mode="serial")
+    assert_drafts_follow_the_sample(up, 2, 12)
+
+
+@pytest.mark.parametrize("source", ["head", "lookup"])
+def test_samples_follow_the_targets_distribution_unless_acceptance_is_biased(servers, source):
+    up, asked, temperature = servers["EAGLE"], prompts(64, 3, seed=11), 2
+
+    def ask(seed):
+        return samples(up, asked, 32, temperature, seed, cache_salt=source)
+
+    def fit(seed):
+        with earning(up, source), switched_on(up, "free width"):
+            answers = ask(seed)
+        favoured = overrated_by(up.head.logits_along, temperature)
+        favoured = favoured if source == "head" else repeating(earlier)
+        found = p_value(up.head.target, asked, answers, favoured, temperature)
+        earlier.extend(answers)
+        return found
+
+    up.reset()
+    up.set(mode="serial", gamma=2, head=source == "head", lookup=source == "lookup")
+    earlier = ask(seed=0) if source == "lookup" else []
+    assert fit(seed=1) > FALSE_ALARM
+    with switched_on(up, "bias"):
+        assert fit(seed=2) < FALSE_ALARM
+
+
 def test_a_toy_source_shows_in_status_metrics_and_bench(servers):
     up = servers["EAGLE"]
     up.reset()
@@ -233,6 +294,8 @@ def test_a_head_replays_graphs_and_adds_no_wait(tmp_path):
         with earning(up, "head", "lookup"), fresh_drafts(up) as ask:
             ask(prompt, 10, cache_salt="one")
             ask(prompt, 20, cache_salt="one")
+        up.set(lookup=False)
+        assert_drafts_follow_the_sample(up, 1, 8)
         (up.command.home / "head").unlink()  # noting drafts waits for them
         for mode, replays in (("serial", 3), ("off", 2)):  # drafts, the pass, and taking its run in
             up.set(mode=mode, lookup=False)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+from torch.nn.functional import pad, rms_norm, scaled_dot_product_attention, silu
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.servers.tiny_models import SHORT_VOCABULARY, add_tokenizer
@@ -20,6 +20,7 @@ from tests.servers.tiny_models import SHORT_VOCABULARY, add_tokenizer
 HEADS, EPS = 2, 1e-6
 CONTEXT = 256
 AUX_LAYERS = [0, 1, 2]  # EAGLE-3 reads the outputs of these
+LEFT_OUT = 64  # EAGLE-3's vocabulary lacks the first ids
 _SHAPE = {
     "vocab_size": SHORT_VOCABULARY,
     "num_attention_heads": HEADS,
@@ -65,24 +66,38 @@ class TinyHead:
         return {name.removeprefix("mtp."): tensor.float() for name, tensor in stored.items()}
 
     @torch.no_grad()
-    def drafts(self, tokens, depth):
-        """After `tokens`, computed afresh. Also each draft's lead over the runner-up."""
+    def drafts(self, tokens, depth, noise=lambda position: 0):
+        """After `tokens`, computed afresh. Also each draft's lead over the runner-up.
+
+        `noise` gives what is added to the logits for the token at a position.
+        """
+        step, hidden = self._step_and_inputs(tokens)
+        shifted, margins = list(tokens[1:]), []
+        for _ in range(depth):
+            following, logits = step(
+                self._model.get_input_embeddings()(torch.tensor(shifted)), hidden
+            )
+            best = (logits[-1] + noise(len(shifted) + 1)).topk(2)
+            shifted.append(int(best.indices[0]))
+            margins.append(float(best.values[0] - best.values[1]))
+            hidden = torch.cat([hidden, following[-1:]])
+        return shifted[-depth:], margins
+
+    @torch.no_grad()
+    def logits_along(self, prompt, answer):
+        """For a first draft of each token of `answer`."""
+        step, hidden = self._step_and_inputs(tokens := prompt + answer[:-1])
+        embedded = self._model.get_input_embeddings()(torch.tensor(tokens[1:]))
+        return step(embedded, hidden)[1][-len(answer) :]
+
+    def _step_and_inputs(self, tokens):
         states = self._model(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
         hidden = states[-1][0]
         if self.algorithm == "EAGLE3":
             hidden = torch.cat([states[n + 1][0] for n in AUX_LAYERS], 1)
             hidden = hidden @ self._weights["fc.weight"].T
         step = {"EAGLE": self._eagle, "EAGLE3": self._eagle3, "NEXTN": self._mtp}[self.algorithm]
-        shifted, margins = list(tokens[1:]), []
-        for _ in range(depth):
-            following, logits = step(
-                self._model.get_input_embeddings()(torch.tensor(shifted)), hidden
-            )
-            best = logits[-1].topk(2)
-            shifted.append(int(best.indices[0]))
-            margins.append(float(best.values[0] - best.values[1]))
-            hidden = torch.cat([hidden, following[-1:]])
-        return shifted[-depth:], margins
+        return step, hidden
 
     def _eagle(self, embedded, hidden):
         x = (
@@ -98,7 +113,8 @@ class TinyHead:
             self._norm(hidden, "layers.0.hidden_norm"),
         )
         x = self._layer(torch.cat(inputs, 1), hidden)
-        return x, self._norm(x, "norm") @ self._weights["lm_head.weight"].T
+        logits = self._norm(x, "norm") @ self._weights["lm_head.weight"].T
+        return x, pad(logits, (LEFT_OUT, 0), value=-torch.inf)
 
     def _mtp(self, embedded, hidden):
         inputs = (
@@ -183,7 +199,8 @@ def add_head(target, algorithm):
         }
         config["architectures"] = [f"LlamaForCausalLM{algorithm.capitalize()}"]
         if algorithm == "EAGLE3":
-            config["draft_vocab_size"] = SHORT_VOCABULARY
+            config["draft_vocab_size"] = SHORT_VOCABULARY - LEFT_OUT
+            weights["d2t"] = torch.full([SHORT_VOCABULARY - LEFT_OUT], LEFT_OUT)
             config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": AUX_LAYERS}
         head.folder.mkdir()
         (head.folder / "config.json").write_text(json.dumps(config))
@@ -220,7 +237,7 @@ def _head_weights(algorithm, lm_head):
         # Its value is the embedding, less most of the residual.
         layer["self_attn.v_proj"] = torch.cat([eye, -0.95 * eye], 1)
         layer |= {"input_layernorm": norm, "hidden_norm": norm}
-        rest = {"fc": random(hidden, 3 * hidden, 8), "norm": norm, "lm_head": lm_head}
+        rest = {"fc": random(hidden, 3 * hidden, 8), "norm": norm, "lm_head": lm_head[LEFT_OUT:]}
     weights = {f"layers.0.{name}": value for name, value in layer.items()} | rest
     weights = {f"{name}.weight": value.clone() for name, value in weights.items()}
     return weights | ({"fc.bias": torch.zeros(hidden)} if algorithm == "EAGLE" else {})

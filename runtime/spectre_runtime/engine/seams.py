@@ -51,6 +51,7 @@ class Seam(StrEnum):
     UPDATE_FINISH_STATE = "managers.schedule_batch.Req.update_finish_state"
     BATCH_NEEDS_SYNC = "managers.schedule_batch.ScheduleBatch.grammar_needs_sync"
     APPLY_LOGITS_BIAS = "sampling.sampling_batch_info.SamplingBatchInfo.apply_logits_bias"
+    SAMPLE_FROM_PROBS = "layers.sampler.Sampler._sample_from_probs"
     COPY_SAMPLING_INFO = "sampling.sampling_batch_info.SamplingBatchInfo.copy_for_forward"
     ACCEPT_GRAMMAR_TOKENS = f"{_RESULTS}._accept_grammar_tokens"
     JOIN_SESSION_TURNS = "session.session_controller.Session._concat_token_arrays"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from itertools import count
 
-from spectre_runtime.request import Request
+from spectre_runtime.request import Request, Sampling
 from spectre_runtime.spec.planner.drafts import DraftChooser
 from spectre_runtime.spec.planner.pass_costs import PassCosts
 from spectre_runtime.spec.planner.plan import Batch, Selection
@@ -42,9 +42,14 @@ class RoundScheduler:
         self._deferred: list[Callable[[], None] | None] = []  # until the device is busy again
 
     def open(
-        self, tokens: list[int], prompt_len: int, max_len: int, tenant: Hashable = None
+        self,
+        tokens: list[int],
+        prompt_len: int,
+        max_len: int,
+        tenant: Hashable = None,
+        sampling: Sampling | None = None,
     ) -> Request:
-        request = Request(next(self._request_ids), tokens, prompt_len, max_len, tenant)
+        request = Request(next(self._request_ids), tokens, prompt_len, max_len, tenant, sampling)
         for source in self.sources.values():
             source.open(request)
         return request

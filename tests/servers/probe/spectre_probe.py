@@ -6,6 +6,7 @@ Files in the folder named by PROBE_FOLDER switch faults on.
 import json
 import os
 import socket
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,11 +22,13 @@ def register():
         "spectre_runtime.engine.target.algorithm.ChainVerifyInput.__init__": misplace_drafts,
         "spectre_runtime.engine.cpu.platform.CpuPlatform.post_load_model": garble_eight_bits,
         "sglang.srt.sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": use_seeds,
+        "spectre_runtime.engine.target.shared_noise.RequestSeeds._new_seed": pin_noise,
         "sglang.kernels.ops.sampling.murmur_hash.murmur_hash32": hash_without_a_gpu,
         "spectre_runtime.engine.drafter.service.DraftService._recent_longest_step": be_awaited,
         "spectre_runtime.link.protocol.peer.Peer.timed_step": report_even_steps,
         "spectre_runtime.engine.cpu.attention.CpuAttention.init_forward_metadata": see_too_far,
         "spectre_runtime.engine.cpu.gated_delta._LayerPass.verify": stride_by_the_width,
+        "spectre_runtime.spec.planner.drafts.DraftChooser.cost": widen_for_free,
         "socket.getaddrinfo": resolve_from_file,
         "multiprocessing.set_start_method": spawn_as_on_a_gpu,
     }
@@ -77,6 +80,12 @@ def report_even_steps(original, peer, sequences, seconds):
     original(peer, sequences, 0.02 if (FOLDER / "even").exists() else seconds)
 
 
+def widen_for_free(original, chooser, round_):
+    """So that lookup's drafts are verified, whatever a busy machine's timings say."""
+    cost = original(chooser, round_)
+    return replace(cost, verify=lambda _: 1.0) if (FOLDER / "free width").exists() else cost
+
+
 def spawn_as_on_a_gpu(original, method, force=False):
     original("spawn" if (FOLDER / "spawn").exists() else method, force)
 
@@ -92,12 +101,12 @@ def resolve_from_file(original, host, *args, **kwargs):
 
 
 def favour_drafts(original, runner, batch, output, chains, drafts):
-    """Accepts half of the drafts that the target's sample turned down."""
+    """Accepts three in four of the drafts that the target's sample turned down."""
     import torch
 
     sampled = original(runner, batch, output, chains, drafts)
     if (FOLDER / "bias").exists():
-        forced = (torch.rand(chains[:, 1:].shape) < 0.5) & (chains[:, 1:] >= 0)
+        forced = (torch.rand(chains[:, 1:].shape) < 0.75) & (chains[:, 1:] >= 0)
         sampled[:, :-1] = torch.where(forced, chains[:, 1:], sampled[:, :-1])
     return sampled
 
@@ -110,6 +119,13 @@ def use_seeds(original, cls, batch, vocabulary):
     if (FOLDER / "seeds").exists():
         info.sampling_seed = torch.tensor([req.sampling_params.sampling_seed for req in batch.reqs])
     return info
+
+
+def pin_noise(original, seeds, req):
+    """So that statistical tests repeat, and oracles know the noise."""
+    if (FOLDER / "pinned").exists():
+        return sum(req.origin_input_ids) << 8 | req.sampling_params.sampling_seed
+    return original(seeds, req)
 
 
 def hash_without_a_gpu(_, seeds, positions, columns):

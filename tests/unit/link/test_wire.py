@@ -25,10 +25,15 @@ from spectre_runtime.link.protocol.messages import (
     Welcome,
     Work,
 )
+from spectre_runtime.request import Sampling
 
 TO_DRAFTER = [
     Hello("tokenizer", 50_000, 3, [1, 2]),
-    Sync(4, [Update(1, 0, [5, 600, 70_000], 3)], Order(wait=True, ahead=4)),
+    Sync(
+        4,
+        [Update(1, 0, [5, 600, 70_000], 3, Sampling(1 << 52, 0.6, 20, 0.95, 0.0, 3))],
+        Order(wait=True, ahead=4),
+    ),
     Release([1, 2]),
     StandBy(5, [1, 2], [3, 70], 3, 0.2, Order().odds),
     Accepted(5, [1, 4], [600, 70_000]),

@@ -17,9 +17,9 @@ from spectre_runtime.engine.drafter.step_graphs import (
     ROW,
     STEPS_LEFT,
     TOKEN,
-    TOP_K,
     StepGraphs,
 )
+from spectre_runtime.engine.noise.host import TOP_K
 from spectre_runtime.engine.passes.device import Stopwatch, cells_of, host_buffer
 from spectre_runtime.link.protocol.model import Guess
 from spectre_runtime.link.protocol.peer import CATCH_UP
@@ -80,7 +80,7 @@ class BurstRunner:
         self.fetched[:count].copy_(graphs.outputs[:count], non_blocking=True)
         stopwatch.stop()
         seconds = stopwatch.seconds()
-        return _guesses(fetched), seconds
+        return as_guesses(fetched), seconds
 
 
 class ExpressBurst:
@@ -163,7 +163,7 @@ class ExpressBurst:
         return self._fetched[:, : self._steps, 0].astype(int).tolist(), seconds
 
     def guesses(self) -> list[list[Guess]]:
-        return _guesses(self._fetched[:, : self._steps])
+        return as_guesses(self._fetched[:, : self._steps])
 
     def _continue_for(self, steps: int) -> None:
         self._graphs.replay(self._size, steps)
@@ -172,7 +172,7 @@ class ExpressBurst:
         self._stopwatch.stop()
 
 
-def _guesses(fetched: numpy.ndarray) -> list[list[Guess]]:
+def as_guesses(fetched: numpy.ndarray) -> list[list[Guess]]:
     tokens = fetched[..., :TOP_K].astype(int).tolist()
     probabilities = fetched[..., TOP_K:].tolist()
     return [list(map(Guess, *pair)) for pair in zip(tokens, probabilities, strict=True)]

@@ -8,11 +8,13 @@ import torch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.runtime_context import get_exec
 
-from spectre_runtime.engine.drafter.burst import BurstRunner, ExpressBurst
+from spectre_runtime.engine.drafter.burst import BurstRunner, ExpressBurst, as_guesses
 from spectre_runtime.engine.drafter.burst_check import check_bursts
 from spectre_runtime.engine.drafter.kv import DraftKvCache, KvSequence, forward_stream
 from spectre_runtime.engine.drafter.recurrent import RecurrentDraftCache
-from spectre_runtime.engine.drafter.step_graphs import MAX_BURST_STEPS, StepGraphs, top_tokens
+from spectre_runtime.engine.drafter.step_graphs import MAX_BURST_STEPS, StepGraphs
+from spectre_runtime.engine.noise.host import likeliest_tokens
+from spectre_runtime.engine.noise.setup import new_noise
 from spectre_runtime.engine.passes.device import Stopwatch, to_device
 from spectre_runtime.engine.passes.graphs import has_graphs
 from spectre_runtime.engine.passes.pools import state_table
@@ -25,6 +27,7 @@ from spectre_runtime.engine.startup.fast_paths import or_fall_back
 from spectre_runtime.engine.startup.fatal import fatal
 from spectre_runtime.link.protocol.model import Feed, Guess
 from spectre_runtime.link.protocol.peer import CATCH_UP
+from spectre_runtime.request import Sampling
 
 _MAX_SEQUENCES = 256
 # A graph reads a sequence's KV again for each of its new tokens. Up to this many tokens of KV in
@@ -35,7 +38,7 @@ _MAX_REREAD_TOKENS = 1 << 17
 class SglangDraftModel:
     def __init__(self, scheduler: Scheduler, kv_share: float, fast_paths: bool) -> None:
         self.cache = cache = _new_cache(scheduler, kv_share)
-        self.open, self.fork, self.promote = cache.open, cache.fork, cache.promote
+        self.promote = cache.promote
         self.truncate, self.close, self.reserve = cache.truncate, cache.close, cache.reserve
         self.kv_cap, self.max_guesses = cache.kv_cap, cache.max_guesses
         self._device = scheduler.device
@@ -50,6 +53,7 @@ class SglangDraftModel:
         self.prefill_chunk = CPU_DRAFT_CONTEXT_CHUNK if on_cpu else GPU_DRAFTER_CHUNK
         self.quick_prefill = 4 * self.prefill_chunk
         self.fallbacks: list[str] = []
+        self._noise = new_noise(self._runner, fast_paths, self.fallbacks)
         self._bursts: BurstRunner | None = None
         self._max_rows = scheduler.req_to_token_pool.size
         if has_graphs(self._runner):
@@ -58,6 +62,18 @@ class SglangDraftModel:
                 with or_fall_back(self.fallbacks, "draft steps are launched one by one"):
                     self._use_bursts()
             self.most_sequences = min(self.most_sequences, self._max_rows)
+
+    def open(self, sampling: Sampling | None = None) -> KvSequence | None:
+        sequence = self.cache.open()
+        if sequence and self._noise:
+            self._noise.assign(sequence.row, sampling)
+        return sequence
+
+    def fork(self, parent: KvSequence, length: int) -> KvSequence | None:
+        branch = self.cache.fork(parent, length)
+        if branch and self._noise:
+            self._noise.assign(branch.row, self._noise.settings.get(parent.row))
+        return branch
 
     def run(self, feeds: Sequence[Feed], steps: int) -> tuple[list[list[Guess]], float]:
         self.cache.write_table()
@@ -68,6 +84,8 @@ class SglangDraftModel:
             # The target's vocabulary may be larger than ours. The protocol keeps the real id.
             tokens = [[t if t < self.vocabulary else 0 for t in new] for new in tokens]
         with self._forward_stream():
+            if self._noise:
+                self._noise.upload()
             if self._bursts:
                 outcome = self._burst(self._bursts, rows, cached_lens, tokens, steps)
             else:
@@ -107,7 +125,7 @@ class SglangDraftModel:
     @torch.no_grad()
     def _use_bursts(self) -> None:
         bursts = BurstRunner(
-            StepGraphs(self._runner, self.cache, min(_MAX_SEQUENCES, self._max_rows))
+            StepGraphs(self._runner, self.cache, self._noise, min(_MAX_SEQUENCES, self._max_rows))
         )
         with self._forward_stream():
             check_bursts(self._runner, self.cache, bursts)
@@ -139,16 +157,23 @@ class SglangDraftModel:
         self, rows: list[int], cached_lens: list[int], tokens: list[list[int]], steps: int
     ) -> tuple[list[list[Guess]], float]:
         stopwatch = Stopwatch(self._device)
-        best = [top_tokens(self._feed(rows, cached_lens, tokens))]
+        logits = self._feed(rows, cached_lens, tokens)
+        best = [self._top_tokens(logits, rows, _lengths_after(cached_lens, tokens))]
         for step in range(1, steps):
             self._protect_host_plan()
             grown = _lengths_after(cached_lens, tokens, step)
-            best.append(top_tokens(self._decode(rows, grown, best[-1].indices[:, 0])))
+            logits = self._decode(rows, grown, best[-1][:, 0].long())
+            best.append(self._top_tokens(logits, rows, grown))
         stopwatch.stop()
-        chosen = torch.stack([top.indices for top in best], 1).tolist()
-        probabilities = torch.stack([top.values for top in best], 1).nan_to_num().tolist()
-        guesses = [list(map(Guess, *pair)) for pair in zip(chosen, probabilities, strict=True)]
-        return guesses, stopwatch.seconds()
+        return as_guesses(torch.stack(best, 1).cpu().numpy()), stopwatch.seconds()
+
+    def _top_tokens(
+        self, logits: torch.Tensor, rows: list[int], lengths: list[int]
+    ) -> torch.Tensor:
+        if not self._noise or self._noise.settings.keys().isdisjoint(rows):
+            return likeliest_tokens(logits)
+        where = to_device([rows, [length - 1 for length in lengths]], self._device)
+        return self._noise.top_tokens(logits, *where)
 
     def _feed(
         self, rows: list[int], cached_lens: list[int], tokens: list[list[int]]

@@ -18,10 +18,10 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 
 from spectre_runtime.engine.drafter.kv import DraftKvCache
+from spectre_runtime.engine.noise.host import TOP_K, HostNoise, likeliest_tokens
 from spectre_runtime.engine.passes import graphs
 from spectre_runtime.engine.passes.graphs import new_backend
 
-TOP_K = 4  # the best token and its runners-up
 MAX_BURST_STEPS = 16
 
 # The columns of `inputs`. A row with no steps left is padding.
@@ -29,16 +29,15 @@ ROW, POSITION, TOKEN, STEPS_LEFT, STEPS_DONE = range(COLUMNS := 5)
 _ADVANCE = (0, 1, 0, -1, 1)
 
 
-def top_tokens(logits: torch.Tensor) -> torch.return_types.topk:
-    return logits.softmax(-1).topk(TOP_K)
-
-
 class StepGraphs:
-    def __init__(self, runner: ModelRunner, cache: DraftKvCache, max_rows: int) -> None:
+    def __init__(
+        self, runner: ModelRunner, cache: DraftKvCache, noise: HostNoise | None, max_rows: int
+    ) -> None:
+        self._noise = noise
         self._cache, self.is_sequential = cache, cache.is_sequential
         self.device = device = runner.device
         self.inputs = torch.zeros(max_rows, COLUMNS, dtype=torch.int64, device=device)
-        # Ids, then probabilities. float32 is exact for any vocabulary, and one copy fetches both.
+        # Ids, then probabilities, so that one copy fetches both.
         self.outputs = torch.zeros(max_rows, MAX_BURST_STEPS, 2 * TOP_K, device=device)
         self._table = runner.req_to_token_pool.req_to_token
         self._has_mrope = runner.model_config.model_is_mrope
@@ -94,12 +93,15 @@ class StepGraphs:
         batch: ForwardBatch,
         tokens: int,
     ) -> None:
-        inputs, best = self.inputs[:tokens], top_tokens(output.next_token_logits)
-        chosen = torch.cat([best.indices.float(), best.values.float().nan_to_num()], 1)
+        inputs, logits = self.inputs[:tokens], output.next_token_logits
+        if self._noise:  # also for greedy rows, where it reads the logits only once
+            chosen = self._noise.top_tokens(logits, batch.req_pool_indices, batch.positions)
+        else:
+            chosen = likeliest_tokens(logits)
         step = inputs[:1, STEPS_DONE] % MAX_BURST_STEPS  # warm-ups count past the end
         self.outputs[:tokens].index_copy_(1, step, chosen[:, None])
         inputs += self._advance
-        inputs[:, TOKEN] = best.indices[:, 0]
+        inputs[:, TOKEN] = chosen[:, 0]
 
 
 @contextmanager

@@ -25,6 +25,8 @@ from sglang.srt.speculative.spec_utils import draft_tp_context
 from sglang.srt.speculative.standalone_worker_v2 import StandaloneDraftWorker
 
 from spectre_runtime.engine.cpu.weights import optimize
+from spectre_runtime.engine.head.steering import Steering
+from spectre_runtime.engine.noise.host import HostNoise
 from spectre_runtime.engine.passes.graphs import batches_up_to
 from spectre_runtime.engine.startup.fatal import fatal
 from spectre_runtime.engine.target.width_backends import configured_width
@@ -60,9 +62,10 @@ class Head:
         self._states: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
         self._set_width(self._widest)
 
-    def build(self, widths: Sequence[int]) -> None:
+    def build(self, widths: Sequence[int], noise: HostNoise | None) -> None:
         """Backends and graphs for the other widths, as SGLang's adaptive mode builds them."""
         worker = self.worker
+        self._steering = noise and Steering(worker, noise)
         if worker.device == "cpu":
             optimize(worker.draft_runner.model)
         with batches_up_to(largest_graph_batch(self._widest)):
@@ -89,9 +92,12 @@ class Head:
         if output.next_token_logits is None:
             return self._after_scoring(result.next_token_ids)
         with self._using(self._widest):
-            return self.worker._draft_extend_for_prefill(
+            drafted = self.worker._draft_extend_for_prefill(
                 batch, output.hidden_states, result.next_token_ids, output.mm_input_embeds, plan
             )
+        if self._steering:
+            self._steering.redraw_first(batch, drafted, result.new_seq_lens)
+        return drafted
 
     def draft(self, batch: ScheduleBatch, depth: int) -> torch.Tensor:
         """[requests, depth] tokens. They may lie in graphs' memory: copy them before a replay."""
@@ -102,6 +108,8 @@ class Head:
         """Take in the runs. It leaves each request's next first draft in `next_draft_input`."""
         with self._using(result.speculative_num_draft_tokens):
             self.worker._draft_extend_for_decode(batch, result)
+        if self._steering:
+            self._steering.redraw_first(batch, result.next_draft_input, result.new_seq_lens)
 
     def _after_scoring(self, tokens: torch.Tensor) -> EagleDraftInput:
         """Scoring at given positions keeps no hidden states, and has no prefix cache to fill.
@@ -126,6 +134,8 @@ class Head:
 
     def _remember(self, width: int) -> None:
         worker, runner = self.worker, self.worker.draft_runner
+        if self._steering:
+            self._steering.watch_graphs()
         self._states[width] = (
             {name: getattr(worker, name) for name in _WORKER_STATE},
             {name: getattr(runner, name) for name in _RUNNER_STATE},

@@ -19,6 +19,7 @@ from spectre_runtime.engine.target import (
     reply_counts,
     reserved_kv,
     serving_stats,
+    shared_noise,
     stops,
 )
 from spectre_runtime.engine.target import hooks as target
@@ -40,7 +41,7 @@ def install(spec: WorkerSpec) -> None:
         target.register()
         groups += [target.HOOKS, late_drafts.HOOKS, reserved_kv.HOOKS, stops.HOOKS, autotune.HOOKS]
         groups += [adapters.HOOKS, media.HOOKS, reply_counts.HOOKS, streams.HOOKS]
-        groups += [serving_stats.HOOKS]
+        groups += [serving_stats.HOOKS, shared_noise.HOOKS]
     if isinstance(spec, TargetSpec) and spec.head:
         # Only here, since SGLang's draft worker takes long to import.
         from spectre_runtime.engine.cpu import head as cpu_head

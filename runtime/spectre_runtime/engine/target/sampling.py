@@ -1,7 +1,7 @@
 """Samples every position of a chain as plain decoding would, and accepts while drafts agree.
 
-A draft is the drafter's single best token, so this is exact rejection sampling: each committed
-token is a sample from the target's own distribution, given the tokens before it.
+Drafts have no say in a sample, so each committed token follows the target's own distribution, given
+the tokens before it.
 """
 
 from dataclasses import replace

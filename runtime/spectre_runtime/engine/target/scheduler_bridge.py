@@ -22,6 +22,7 @@ from spectre_runtime.engine.target.host_timer import HostTimer
 from spectre_runtime.engine.target.media import text_prompt
 from spectre_runtime.engine.target.replicas import replica_device, replica_identity, this_replica
 from spectre_runtime.engine.target.serving_stats import ServingStats
+from spectre_runtime.engine.target.shared_noise import sampling_of
 from spectre_runtime.link.transport import control
 from spectre_runtime.link.transport.discovery import Discovery, is_name
 from spectre_runtime.link.transport.sockets import TargetSockets
@@ -205,8 +206,8 @@ class SchedulerBridge:
         if reason is None:
             prompt = text_prompt(req, self._scheduler.model_config.vocab_size)
             max_len = len(prompt) + req.sampling_params.max_new_tokens
-            tenant = self._tenant(req)
-            request = self._rounds.open([*prompt, *req.output_ids], len(prompt), max_len, tenant)
+            tokens, tenant = [*prompt, *req.output_ids], self._tenant(req)
+            request = self._rounds.open(tokens, len(prompt), max_len, tenant, sampling_of(req))
         elif not req.output_ids:  # else it was counted before its retraction
             totals = self._rounds.stats.totals
             counts = totals.plain_requests

@@ -20,6 +20,7 @@ from sglang.srt.speculative.spec_utils import (
 )
 from torch.nn.functional import pad
 
+from spectre_runtime.engine.noise.setup import new_noise
 from spectre_runtime.engine.passes.device import Stopwatch, describe_device
 from spectre_runtime.engine.passes.graphs import has_graphs
 from spectre_runtime.engine.passes.pools import is_recurrent
@@ -32,6 +33,7 @@ from spectre_runtime.engine.target.penalties import RunningPenalties
 from spectre_runtime.engine.target.recurrent import RecurrentStates
 from spectre_runtime.engine.target.sampling import run_lengths, sample_chains
 from spectre_runtime.engine.target.scheduler_bridge import SchedulerBridge
+from spectre_runtime.engine.target.shared_noise import RequestSeeds
 from spectre_runtime.engine.target.startup_check import run_startup_checks
 from spectre_runtime.engine.target.verify import LaunchedPass, VerifyPass
 from spectre_runtime.engine.target.width_backends import WidthBackends
@@ -89,8 +91,11 @@ class SpeculativeWorker(BaseSpecWorker):
 
     def init_cuda_graphs(self) -> None:
         self._backends = WidthBackends(self.model_runner, self._spec)
+        self._fallbacks: list[str] = []
+        noise = new_noise(self.model_runner, self._spec.fast_paths, self._fallbacks)
+        self._seeds = RequestSeeds(noise)
         if self._head:
-            self._head.build(self._backends.widths)
+            self._head.build(self._backends.widths, noise)
         self._verify = VerifyPass(self.target_worker, self._backends)
         if is_recurrent(self.model_runner.model_config):
             self._states = RecurrentStates(self.target_worker, self._backends)
@@ -112,7 +117,7 @@ class SpeculativeWorker(BaseSpecWorker):
                 backends.ragged,
                 costs,
                 has_graphs(runner),
-                fallbacks,
+                self._fallbacks + fallbacks,
                 head_depths=self._head.depths if self._head else (),
             )
             self.bridge = SchedulerBridge(scheduler, spec, capabilities)
@@ -130,6 +135,7 @@ class SpeculativeWorker(BaseSpecWorker):
     ) -> GenerationBatchResult:
         if self._device != "cpu":
             record_stream_for_v2_verify(batch, None, torch.cuda.current_stream())
+        self._seeds.begin(batch)
         run = self._round if batch.forward_mode.is_decode() else self._prefill
         return run(batch, on_publish or (lambda _: None))
 

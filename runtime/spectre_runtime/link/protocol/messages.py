@@ -7,6 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 from spectre_runtime.estimators.acceptance import CONFIDENCE_LEVELS
+from spectre_runtime.request import Sampling
 from spectre_runtime.tuning import GAMMA_LIMIT
 
 MAX_CONTEXT = 1 << 18  # tokens of one request
@@ -70,6 +71,7 @@ class Update(Struct, array_like=True):
     base: Count  # committed tokens that the drafter holds already; 0 starts afresh
     tokens: Annotated[list[Token], Meta(max_length=MAX_CONTEXT)]  # committed since
     verify: Depth  # the most drafts that this round will verify
+    sampling: Sampling | None = None  # only where it starts afresh
 
 
 class Order(Struct, array_like=True, frozen=True):

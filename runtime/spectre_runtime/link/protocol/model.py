@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from spectre_runtime.request import Sampling
+
 
 class Guess(NamedTuple):
-    """The model's likeliest next tokens, best first."""
+    """The model's likeliest next tokens, best first, given a sampled request's noise."""
 
     tokens: Sequence[int]
     probabilities: Sequence[float]
@@ -47,7 +49,8 @@ class DraftModel(Protocol):
     kv_cap: int  # tokens
     max_guesses: int  # that a sequence may hold, since it could not be rolled back further
 
-    def open(self) -> Cache | None: ...
+    def open(self, sampling: Sampling | None = None) -> Cache | None:
+        """A sequence whose guesses, and its branches', follow this sampling."""
 
     def fork(self, parent: Any, length: int) -> Cache | None:
         """A sequence that borrows up to `length` tokens. It is closed or promoted first."""

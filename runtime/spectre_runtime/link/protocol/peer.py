@@ -181,7 +181,7 @@ class Peer:
         return reply
 
     def _open(self, update: Update) -> bool:
-        cache = self._model.open() if len(self.streams) < MAX_REQUESTS else None
+        cache = self._model.open(update.sampling) if len(self.streams) < MAX_REQUESTS else None
         if cache is not None:
             self.streams[update.request] = Stream(self._model, cache, update.tokens)
         return cache is not None

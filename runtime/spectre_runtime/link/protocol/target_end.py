@@ -431,4 +431,7 @@ def _update(request: RemoteRequest, verify: int) -> Update:
     else:
         base, delta = 0, tokens[: hidden.start] + tokens[hidden.stop :]
     request.synced_len = len(tokens)
+    if request.sampling and not base:
+        start = len(delta) - (len(tokens) - request.prompt_len)
+        return Update(request.id, base, delta, verify, request.sampling._replace(start=start))
     return Update(request.id, base, delta, verify)

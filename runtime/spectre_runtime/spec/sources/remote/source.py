@@ -51,7 +51,9 @@ class RemoteSource(DraftSource):
         self._drafters.listen(until)
 
     def open(self, request: Request) -> None:
-        self._requests[request] = RemoteRequest(request, self._drafters.budget.lost)
+        self._requests[request] = remote = RemoteRequest(request, self._drafters.budget.lost)
+        if request.sampling:
+            remote.sampling = request.sampling.for_agreement(self._policy.acceptance.agreement)
 
     def release(self, request: Request) -> None:
         if remote := self._requests.pop(request, None):
