@@ -113,8 +113,9 @@ class DrafterCheck:
         """False if the drafter had no time or no room for it."""
         self._round += 1
         updates = [Update(r.number, r.sent, r.unsent, depth) for r in batch]
+        order = Order(wait=True, takes_turns=True)  # so that the prompts are waited for too
         asked = time.monotonic()
-        self._link.send(0, wire.encode(Sync(self._round, updates, Order(wait=True))))
+        self._link.send(0, wire.encode(Sync(self._round, updates, order)))
         drafts = (reply for reply in self._replies(deadline) if isinstance(reply, Drafts))
         reply = next((d for d in drafts if d.round == self._round and d.stage >= Stage.READY), None)
         if reply is None:
