@@ -1,38 +1,44 @@
-"""SIMULATED decode throughput of each mode over `off`: python -m benchmarks.simulation"""
+"""SIMULATED decode throughput over `off`: python -m benchmarks.simulation [CONTEXT [BATCH]...]"""
 
-import msgspec
+import sys
 
 from benchmarks.simulation.hardware import TARGETS, GpuModel, gpu_pair
+from spectre_runtime.link.protocol.compression import SHORT_PROMPT
 from spectre_runtime.tuning import Tuning
 
-BATCHES = (1, 4, 16, 64, 128)
+BATCHES = (1, 4, 16, 32, 64, 128)
 CONTEXTS = (512, 8192)
-FIXED = [
-    Tuning(mode=mode, gamma=gamma, compression="off")
-    for mode in ("serial", "ordinary", "parallel")
-    for gamma in (2, 4, 8)
-]
+
+
+def fixed_settings(context: int) -> list[Tuning]:
+    return [
+        Tuning(mode=mode, gamma=gamma, compression=compression)
+        for mode in ("serial", "ordinary", "parallel")
+        for gamma in (2, 3, 4, 5, 6, 8)
+        for compression in (("off", "on") if context > SHORT_PROMPT else ("off",))
+    ]
 
 
 def row(model: GpuModel, batch: int, context: int) -> list[str]:
     def rate(tuning: Tuning) -> float:
-        # The made-up drafter loses no agreement to compression, so that would flatter it.
-        target = gpu_pair(model, msgspec.structs.replace(tuning, compression="off"))
-        return target.throughput(batch, context, rounds=max(90, 900 // batch))
+        return gpu_pair(model, tuning).throughput(batch, context, rounds=max(90, 900 // batch))
 
     off = rate(Tuning(mode="off"))
-    best_rate, best = max(((rate(tuning), tuning) for tuning in FIXED), key=lambda pair: pair[0])
-    ratios = [rate(Tuning(mode="hybrid")), best_rate, rate(Tuning(mode="auto"))]
+    rates = {tuning: rate(tuning) for tuning in fixed_settings(context)}
+    best = max(rates, key=rates.__getitem__)
+    ratios = [rate(Tuning(mode="hybrid")), rates[best], rate(Tuning())]
     hybrid, fixed, auto = (f"{ratio / off:.2f}×" for ratio in ratios)
-    return [hybrid, f"{fixed} {best.mode} γ={best.gamma}", auto]
+    setting = f"{best.mode} γ={best.gamma}" + " compressed" * (best.compression == "on")
+    return [hybrid, f"{fixed} {setting}", auto]
 
 
 def main() -> None:
+    numbers = list(map(int, sys.argv[1:]))
     print("Simulated, not measured: the real planner and protocol on made-up costs and models.\n")
     print("| Target | Context | Batch | `hybrid` γ=4 | Best fixed | `auto` |\n" + "|---" * 6 + "|")
     for name, model in TARGETS.items():
-        for context in CONTEXTS:
-            for batch in BATCHES:
+        for context in numbers[:1] or CONTEXTS:
+            for batch in numbers[1:] or BATCHES:
                 cells = [name, str(context), str(batch), *row(model, batch, context)]
                 print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -27,6 +27,10 @@ TARGETS = {
     "235B-A22B, TP8": GpuModel(weights=0.014, arithmetic=5e-5, kv=1.2e-8),
 }
 SMALL = GpuModel(weights=0.0016, arithmetic=4e-6, kv=2.8e-8)
+# What the engine would state of its 112 KiB a token, which is not quite the above.
+STATED_KV_READ = 4.6e-8
+# Of its agreement, as benchmarks/compression.py measured it: if passages follow the answer, or not.
+KEPT_FOLLOWING, KEPT_OTHERWISE = 0.98, 0.85
 # One layer of the 32B target, and its vocabulary.
 HEAD = GpuModel(weights=7e-4, arithmetic=3e-6, kv=0.0)
 # Rounded from benchmarks/host_time.py. The link's, for each way, includes the drafter's host.
@@ -38,7 +42,9 @@ def small_drafter(agreement: float = 0.75, language: Language = MADE_UP) -> Made
     def step(tokens: int, context: int) -> float:
         return SMALL.seconds(min(tokens, 256) if tokens <= 512 else 1, tokens, context)
 
-    return MadeUpDrafter(agreement, step, longest_burst=16, language=language)
+    drafter = MadeUpDrafter(agreement, step, longest_burst=16, language=language)
+    drafter.kv_read, drafter.kept = STATED_KV_READ, KEPT_FOLLOWING
+    return drafter
 
 
 def gpu_head(errors: float = 0.0) -> MadeUpHead:
@@ -57,6 +63,8 @@ def gpu_pair(
     head: MadeUpHead | None = None,
 ) -> Target:
     small = small_drafter(agreement, language)
+    if shared or tuning.compression_keeps == "ends":
+        small.kept = KEPT_OTHERWISE
     network = Network([Drafter(small, shared, express=express)] if drafts else [], latency=LINK_S)
     options = {"language": language, "max_gamma": max_gamma, "head": head}
     return OverlappedTarget(network, model.seconds, tuning, HOST, **options)

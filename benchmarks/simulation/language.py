@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from random import Random
 
+from spectre_runtime.link.protocol.compression import SHORT_PROMPT
 from spectre_runtime.link.protocol.messages import MAX_CHAIN
 from spectre_runtime.link.protocol.model import Feed, Guess
 
@@ -18,6 +20,16 @@ def _dice(context: Sequence[int], salt: int) -> float:
 
 def next_token(context: Sequence[int]) -> int:
     return int(_dice(context, 1) * VOCABULARY)
+
+
+def made_up_prompt(length: int, random: Random) -> list[int]:
+    """A long one begins with its length, by which the drafter can tell that it was compressed."""
+    end = [random.randrange(VOCABULARY) for _ in range(min(length, 8))]
+    if length <= SHORT_PROMPT:
+        return [0] * (length - len(end)) + end
+    # Answers then match it by chance, so that passages change about as often as in real text.
+    body = random.choices(range(VOCABULARY), k=length - 2 - len(end))
+    return [min(length, VOCABULARY - 1), 0, *body, *end]
 
 
 def plain_answer(prompt: list[int], length: int) -> list[int]:
@@ -82,6 +94,8 @@ class MadeUpDrafter:
     most_sequences = 256
     prefill_chunk = 2048
     max_guesses = MAX_CHAIN
+    kv_read = 0.0  # as it states it to its targets
+    kept = 1.0  # of its agreement, on a compressed prompt
 
     def __init__(
         self,
@@ -125,10 +139,12 @@ class MadeUpDrafter:
         guesses = []
         for memory, tokens in feeds:
             memory.tokens[memory.length :] = tokens
-            guesses.append([self.language.guess(memory.tokens, self.agreement)])
+            is_compressed = len(memory.tokens) < memory.tokens[0] and memory.tokens[1:2] == [0]
+            agreement = self.agreement * (self.kept if is_compressed else 1)
+            guesses.append([self.language.guess(memory.tokens, agreement)])
             for _ in range(steps - 1):
                 memory.tokens.append(guesses[-1][-1].tokens[0])
-                guesses[-1].append(self.language.guess(memory.tokens, self.agreement))
+                guesses[-1].append(self.language.guess(memory.tokens, agreement))
             memory.length = len(memory.tokens)
         context = sum(feed.cache.length for feed in feeds) // len(feeds)
         seconds = self.seconds(sum(len(feed.tokens) for feed in feeds), context)

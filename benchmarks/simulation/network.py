@@ -64,7 +64,9 @@ class Drafter:
         self._starts += 1
         self.model.sequences.clear()
         identity = Identity(
-            self._starts, "made up", "", self._device, self._context, 8192, express=self._express
+            *(self._starts, "made up", "", self._device, self._context, 8192),
+            express=self._express,
+            kv_read=self.model.kv_read,
         )
         self.end = DrafterEnd(self.model, identity, TOKENIZER, DrafterLoad)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from random import Random
 
-from benchmarks.simulation.language import MADE_UP, VOCABULARY, Language, MadeUpHead
+from benchmarks.simulation.language import MADE_UP, VOCABULARY, Language, MadeUpHead, made_up_prompt
 from benchmarks.simulation.network import TARGET_DEVICE, TOKENIZER, Network
 from spectre_runtime.estimators.costs import TIMED_PASS_SIZES
 from spectre_runtime.request import Request
@@ -62,8 +62,7 @@ class Target:
         self.idle(1.0)
 
     def admit(self, prompt_length: int, answer_length: int, prefill_s: float = 0.0) -> Request:
-        prompt = [self._random.randrange(VOCABULARY) for _ in range(min(prompt_length, 8))]
-        prompt = [0] * (prompt_length - len(prompt)) + prompt
+        prompt = made_up_prompt(prompt_length, self._random)
         return self.admit_prompt(prompt, answer_length, prefill_s)
 
     def admit_prompt(

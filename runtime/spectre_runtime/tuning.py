@@ -29,6 +29,10 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     compression_ratio: Annotated[
         Share, Setting(SPECULATION, "P", "The share of a prompt that compression keeps")
     ] = 0.1
+    compression_keeps: Annotated[
+        Literal["passages", "ends"],
+        Setting(SPECULATION, "WHAT", "Passages that match the question, or the paper's two ends"),
+    ] = "passages"
     branches: Annotated[bool, Setting(SPECULATION, None, "Also draft from runner-up tokens")] = True
     lookup: Annotated[
         bool,

@@ -9,6 +9,7 @@ from tests import cuda_standin
 from tests.cuda_standin.watching import STALE, records
 from tests.servers.harness import ONE_CORE_EACH, deployment, side_by_side
 from tests.servers.reference import greedy, random_prompts
+from tests.servers.renewal import assert_renewal_drafts_as_a_fresh_sequence
 from tests.servers.tiny_models import SHORT_VOCABULARY, tiny_pair
 
 LARGEST_GRAPH = 4
@@ -212,6 +213,11 @@ def test_lookup_drafts_fill_rolled_back_rows_of_passes_prepared_ahead(gpu, expec
     assert first[:TOKENS] == expected[0]
     assert gpu.status().totals.sources["lookup"].accepted > before
     assert {(done["replays"], done["eager"]) for done in rounds} == {(1, 0)}
+
+
+@pytest.mark.extended
+def test_new_passages_take_the_place_of_the_old_in_pages_of_kv(gpu, pair):
+    assert_renewal_drafts_as_a_fresh_sequence(gpu, pair[1], length=14)
 
 
 def test_a_stale_buffer_changes_the_tokens(gpu, expected):

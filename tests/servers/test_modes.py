@@ -10,6 +10,7 @@ from spectre_runtime.tuning import MODES
 from tests.servers.conftest import TINY_DRAFTER_CONTEXT
 from tests.servers.harness import at_once, eventually, token_ids_of
 from tests.servers.reference import assert_greedy, random_prompts
+from tests.servers.renewal import assert_renewal_drafts_as_a_fresh_sequence
 from tests.servers.tiny_models import VOCABULARY
 
 PROMPTS = random_prompts(12)
@@ -157,3 +158,7 @@ def test_compression_shortens_only_long_prompts(tiny):
     compressed, held = drafter_holds(1300)
     assert compressed == 1
     assert held < 1300
+
+
+def test_new_passages_take_the_place_of_the_old_in_the_drafters_kv(tiny, tiny_drafter):
+    assert_renewal_drafts_as_a_fresh_sequence(tiny, tiny_drafter, length=150)

@@ -10,6 +10,10 @@ _FADE_PER_ROUND = 0.99
 _REQUEST_FADE = 0.97
 _REQUEST_PRIOR_TRIALS = 8.0
 _REQUEST_PRIOR_MISSES = 4.0
+# Of its agreement, what a compressed drafter kept in benchmarks/compression.py.
+_KEPT_FOLLOWING, _KEPT_OTHERWISE = 0.98, 0.85
+_LOSS_PRIOR_TRIALS = 100.0
+_LOSS_FADE_PER_ROUND = 0.998
 
 
 def confidence_level(probability: float) -> int:
@@ -86,3 +90,31 @@ class Acceptance:
         where_wrong = sum(m * odds for m, odds in zip(misses, self.odds, strict=True)) / sum(misses)
         overall = 1 - sum(misses) / sum(weights)
         return min(1.0, where_wrong / overall) if overall > 0 else 1.0
+
+
+class CompressionLoss:
+    """What compression costs in agreement, from long prompts that were sent in each form."""
+
+    def __init__(self) -> None:
+        self.follows_answers = True  # whether passages do
+        self._hits, self._trials = [0.0, 0.0], [0.0, 0.0]  # whole, then compressed
+
+    def score(self, is_compressed: bool, drafts: int, matched: int) -> None:
+        self._hits[is_compressed] += matched
+        self._trials[is_compressed] += min(drafts, matched + 1)
+
+    def end_round(self) -> None:
+        self._hits = [hits * _LOSS_FADE_PER_ROUND for hits in self._hits]
+        self._trials = [trials * _LOSS_FADE_PER_ROUND for trials in self._trials]
+
+    @property
+    def share(self) -> float:
+        """Unmeasured, whole prompts are assumed to do well, so that poor agreement tries them."""
+        kept = _KEPT_FOLLOWING if self.follows_answers else _KEPT_OTHERWISE
+        hoped_for = min(1.0, self._agreement(True, kept * PRIOR_AGREEMENT) / kept)
+        whole = self._agreement(False, max(hoped_for, PRIOR_AGREEMENT))
+        return max(0.0, 1 - self._agreement(True, kept * whole) / whole)
+
+    def _agreement(self, is_compressed: bool, prior: float) -> float:
+        hits = self._hits[is_compressed] + _LOSS_PRIOR_TRIALS * prior
+        return hits / (self._trials[is_compressed] + _LOSS_PRIOR_TRIALS)

@@ -16,6 +16,8 @@ TIMED_PASS_SIZES = (
 # One slow pass (a page fault, a collection) must not overturn the plan.
 _LARGEST_CORRECTION = 0.3
 _LONGEST_MEMORY = 512  # rounds
+_KV_READ_ERROR = 8  # the factor by which timings may correct a drafter's own figure
+_TELLING_SHARE = 0.25  # of a step; a smaller change of context is lost in the noise
 
 
 class Curve:
@@ -140,6 +142,41 @@ class DraftCosts:
         else:
             self.points[size] = seconds
         self._curve = None
+
+
+class ContextDraftCosts(DraftCosts):
+    """With the reading of KV set apart, so that steps at other contexts can be foreseen."""
+
+    def __init__(self, known: Mapping[int, float]) -> None:
+        super().__init__(known)
+        self.context = 0.0  # tokens of each sequence, in the steps that are being taken
+        self.stated_kv_read = 0.0  # seconds for a token, as the drafter reckons them
+        self._correction = Average(4)
+        self._correction.add(1.0)
+        self._earlier: dict[int, tuple[float, float]] = {}  # tokens and seconds, by sequences
+
+    @property
+    def kv_read(self) -> float:
+        return self.stated_kv_read * self._correction.get(1.0)
+
+    def step(self, sequences: int, context: float | None = None) -> float:
+        tokens = sequences * (self.context if context is None else context)
+        return super().step(sequences) + tokens * self.kv_read
+
+    def observe(self, sequences: int, seconds: float) -> None:
+        reading = sequences * self.context * self.kv_read
+        super().observe(sequences, max(seconds - reading, seconds / _KV_READ_ERROR))
+
+    def correct_kv_read(self, sequences: int, seconds: float) -> None:
+        """From two steps with as many sequences and far different contexts."""
+        size, tokens = bucket(sequences), sequences * self.context
+        tokens_then, seconds_then = self._earlier.setdefault(size, (tokens, seconds))
+        stated = (tokens - tokens_then) * self.stated_kv_read
+        is_far = max(tokens, tokens_then) > 2 * min(tokens, tokens_then)
+        if is_far and abs(stated) > _TELLING_SHARE * min(seconds, seconds_then):
+            ratio = (seconds - seconds_then) / stated
+            self._correction.add(min(max(ratio, 1 / _KV_READ_ERROR), _KV_READ_ERROR))
+            self._earlier[size] = tokens, seconds
 
 
 class PrefillCosts:

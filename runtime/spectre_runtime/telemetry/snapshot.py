@@ -120,6 +120,7 @@ class Speculation(Struct, kw_only=True):
     widths: list[int] = []  # the values that `gamma` may take, and 1
     compression: Compression = "auto"
     compression_ratio: float | None = None
+    compression_keeps: str | None = None
     branches: bool | None = None
     lookup: bool | None = None  # the setting, which modes `hybrid` and `off` ignore
     head: bool | None = None  # the same for the head; None if the target has none

@@ -115,3 +115,26 @@ def test_the_handshake_checks_tokenizer_version_and_room():
     assert isinstance(refusal, Refusal)
     assert f"protocol version {wire.VERSION + 1}" in refusal.reason
     assert b"new" not in end.peers
+
+
+def test_the_drafters_own_clients_get_a_step_after_each_chunk_of_a_long_prompt():
+    end, model = drafter(b"a")
+    model.prefill_chunk = 100
+    tell(end, b"a", Sync(1, [Update(1, 0, [1] * 450, 0)], Order()))
+    for held in (100, 200, 300, 400):
+        assert end.step(10, may_branch=True) == 10
+        assert sum(sequence.length for sequence in model.sequences) == held
+
+
+def test_a_long_prompt_gives_way_to_another_targets_rounds_but_does_not_starve():
+    end, model = drafter(b"a", b"b")
+    model.prefill_chunk, prefilled = 100, []
+    for number in range(1, 50):
+        if number == 3:
+            tell(end, b"b", Sync(1, [Update(1, 0, [1] * 300, 0)], Order()))
+        end.receive(b"a", wire.encode(asking(number, 1)), 0.0035 * number)  # with no time to spare
+        for _ in range(4):  # three for its drafts
+            end.step(10, may_branch=True)
+            end.collect_replies()
+        prefilled.append(sum(s.main.cache.length for s in end.peers[b"b"].streams.values()))
+    assert (prefilled[8], prefilled[-1]) == (50, 300)  # after one short chunk to time it

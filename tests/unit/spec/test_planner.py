@@ -88,7 +88,7 @@ def test_auto_compresses_a_long_prompt_when_the_drafter_takes_the_targets_time(s
     target.admit(4000, 10)
     target.round()
     (request,) = target.rounds.drafters.ends[0].requests.values()
-    assert len(request.compressed_span) == (3600 if shared else 0)
+    assert request.num_hidden == (3600 if shared else 0)
 
 
 def test_a_ragged_pass_takes_the_surest_drafts_that_fit_its_stair():

@@ -20,6 +20,8 @@ from spectre_runtime.link.protocol.messages import MAX_CHAIN
 _REFILL_TOKENS = 256
 # A sequence grows by this many tokens at a time, so that few bursts start with a table write.
 _GROWTH_TOKENS = 32
+# Bytes a second at which attention reads KV, roughly. A target corrects it from timings.
+_GPU_BANDWIDTH, _CPU_BANDWIDTH = 2.5e12, 2e10
 
 
 @dataclass(eq=False, slots=True)
@@ -47,6 +49,9 @@ class DraftKvCache:
         self._unwritten_pages: list[int] = []
         self._unwritten_cells: list[int] = []
         self.kv_cap = int(scheduler.max_total_num_tokens * share)
+        bandwidth = _CPU_BANDWIDTH if self._device == "cpu" else _GPU_BANDWIDTH
+        pool_bytes = self._allocator.get_kvcache().mem_usage * 2**30
+        self.kv_read = float(pool_bytes / scheduler.max_total_num_tokens / bandwidth)  # a token's
         self.max_held_rows = max(1, int(self._request_table.size * share))
         self.headroom = 0  # tokens that `reserve` keeps free beyond what is asked, if it can
         self.held_rows = 0

@@ -50,6 +50,7 @@ class DraftService:
             quick_prefill=model.quick_prefill,
             fallbacks=tuple(model.fallbacks),
             express=model.has_bursts,
+            kv_read=model.cache.kv_read,
         )
         self._end = DrafterEnd(model, identity, spec.tokenizer_fingerprint, self._load)
         self._priority = Priority(spec.native_every)
@@ -155,7 +156,7 @@ class DraftService:
         share = self._draft_time.per_second(time.monotonic()) if natives else 0.0
         may_branch = has_time_for_branches(natives, share)
         while self.has_work and (allowed := self._priority.draft_steps_allowed()):
-            started = time.monotonic()
+            started = self._end.now = time.monotonic()
             steps = self._end.step(allowed, may_branch)
             self.has_work = bool(steps)
             if not steps:

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from itertools import chain, islice, zip_longest
+from math import inf
 from typing import NamedTuple
 
+from spectre_runtime.estimators.costs import PrefillCosts
 from spectre_runtime.link.protocol import wire
 from spectre_runtime.link.protocol.express import Express
 from spectre_runtime.link.protocol.messages import (
+    LEAST_PREFILL,
     Accepted,
     DrafterLoad,
     Drafts,
@@ -27,7 +30,7 @@ from spectre_runtime.link.protocol.stream import DraftSequence
 
 MAX_TARGETS = 64
 TARGET_EXPIRY_S = 30.0
-# A long prompt is prefilled when there is no other work, and at least once in this many steps.
+# A long prompt is prefilled between rounds. Where they leave no time, once in this many steps.
 _PREFILL_EVERY = 32
 
 
@@ -46,7 +49,9 @@ class DrafterEnd:
         self._identity = identity
         self._tokenizer = tokenizer
         self._load = load
-        self._steps_since_prefill = 0
+        self.now = 0.0  # by frames and steps; a caller with other work moves it on too
+        self._prefill_put_off = 0  # steps
+        self._prefill_costs = PrefillCosts()
         self._standing_by: dict[Peer, StandBy] = {}
         self._express: dict[Peer, tuple[Express, int]] = {}  # with the peer's changes so far
         self._drafted_express: tuple[Express, Peer] | None = None
@@ -66,11 +71,12 @@ class DrafterEnd:
             if isinstance(error, wire.VersionError):
                 self.outbox.append((sender, Refusal(str(error))))
             return 0
-        peer = self.peers.get(sender)
+        peer, self.now = self.peers.get(sender), now
         if peer:
             peer.heard = now
         match message:
             case Accepted() if peer:
+                peer.asked(message.round, now)
                 return self._draft_express(sender, peer, message)
             case StandBy() if peer and self._identity.express:
                 self._standing_by[peer] = message
@@ -83,8 +89,8 @@ class DrafterEnd:
                     (sender, Drafts(message.round, Stage.DONE, [], lost, [], Work()))
                 )
             case Sync() if peer and message.round > peer.round:
-                identity = self._identity
-                peer.apply(message, identity.context, identity.quick_prefill, self._room(peer))
+                others_run = any(o.streams for o in self.peers.values() if o is not peer)
+                peer.apply(message, self._identity, self._room(peer), others_run)
             case Release() if peer:
                 for request in message.requests:
                     peer.drop(request)
@@ -106,27 +112,38 @@ class DrafterEnd:
         """Call after `receive`, and after each `step`."""
         self._catch_up()
         for sender, peer in self.peers.items():
+            if peer.is_waiting:
+                peer.answered(self.now)
             if reply := peer.reply():
                 self.outbox.append((sender, reply))
 
     def step(self, most_steps: int, may_branch: bool) -> int:
-        """Do the most urgent work. Returns the steps taken: none when there is no work."""
-        tasks = self._fair_tasks(may_branch)
-        overdue = self._steps_since_prefill >= _PREFILL_EVERY
-        if (not tasks or overdue) and self._prefill_long_prompt():
-            self._steps_since_prefill = 0
-            return 1
+        """Do the most urgent work. Returns the steps taken: none when there is no work.
+
+        A chunk of prefill takes as long as many steps, so it counts as all that were allowed.
+        """
+        prompt = next((sender for sender, peer in self.peers.items() if peer.background()), None)
+        tasks = self._fair_tasks(may_branch and prompt is None)
+        renewals = (sender for sender, peer in self.peers.items() if peer.renewals())
+        if (sender := next(renewals, None) if prompt is None else prompt) is None:
+            self._prefill_put_off = 0
+        elif chunk := self._next_chunk(self.peers[sender], bool(tasks)):
+            self.peers[sender] = peer = self.peers.pop(sender)  # to the back of the queue
+            (self._renew if prompt is None else self._prefill)(peer, chunk)
+            return most_steps
         if not tasks:
+            self._prefill_put_off += 1
             self._prepare_express()
             return 0
-        missing = min(task.missing_guesses for task in tasks)
+        chunk, missing = self._model.prefill_chunk, min(task.missing_guesses for task in tasks)
         steps = min(most_steps, self._model.longest_burst, missing)
-        if steps > 1 and any(task.sequence.backlog > CATCH_UP for task in tasks):
+        backlog = sum(size for task in tasks if (size := task.sequence.backlog) > CATCH_UP)
+        if backlog:
             steps = 1  # or the steps would be timed as part of this prefill
         if tasks := [task for task in tasks if self._reserve(task, steps)]:
             self._draft([task for task in tasks if task.request_id in task.peer.streams], steps)
-        self._steps_since_prefill += steps
-        return steps
+        self._prefill_put_off += steps
+        return max(steps, most_steps * min(backlog, chunk) // chunk)
 
     def shed(self) -> bool:
         """Free memory: every branch if there is one, else the longest request. False if empty."""
@@ -253,6 +270,7 @@ class DrafterEnd:
             Feed(sequence.cache, sequence.unfed(sequence.backlog)) for _, _, sequence, _ in tasks
         ]
         guesses, seconds = self._model.run(feeds, steps)
+        self.now += seconds
         for task, new in zip(tasks, guesses, strict=True):
             task.sequence.guesses += new
         prefilled = sum(len(feed.tokens) for feed in feeds if len(feed.tokens) > CATCH_UP)
@@ -263,21 +281,56 @@ class DrafterEnd:
                 for _ in range(steps):
                     peer.timed_step(len(tasks), seconds / steps)
 
-    def _prefill_long_prompt(self) -> bool:
-        waiting = ((sender, peer, peer.background()) for sender, peer in self.peers.items())
-        sender, peer, entry = next((w for w in waiting if w[2]), (b"", None, None))
-        if peer is None or entry is None:
-            return False
-        self.peers[sender] = self.peers.pop(sender)  # to the back of the queue
-        request, stream = entry
-        sequence = stream.main
-        tokens = sequence.unfed(min(peer.prefill_chunk, sequence.backlog - 1))
-        if not self._model.reserve(sequence.cache, sequence.cache.length + len(tokens)):
-            peer.refuse(request)
-            return True
-        if tokens:
-            _, seconds = self._model.run([Feed(sequence.cache, tokens)], 1)
-            peer.timed_prefill(len(tokens), seconds, in_background=True)
-        if sequence.backlog <= CATCH_UP:
-            peer.caught_up(stream)
-        return True
+    def _next_chunk(self, peer: Peer, has_tasks: bool) -> int:
+        """Tokens that would be prefilled before any target asks for drafts again."""
+        chunk, peers = peer.prefill_chunk, self.peers.values()
+        if self._prefill_put_off >= _PREFILL_EVERY * (1 + any(p.is_waiting for p in peers)):
+            return chunk
+        if has_tasks:
+            return 0
+        if peer.takes_turns:  # it is waiting for its prompts too
+            return chunk
+        spare = min(other.seconds_to_spare(self.now) for other in peers)
+        sizes = [chunk, min(chunk, max(LEAST_PREFILL, chunk // 2))]  # less would save little time
+        if spare < inf and not self._prefill_costs.seconds(chunk):  # none has been timed yet
+            del sizes[:-1]
+        return next((size for size in sizes if self._prefill_costs.seconds(size) < spare), 0)
+
+    def _prefill(self, peer: Peer, room: int) -> None:
+        """Up to `room` tokens of this target's long prompts."""
+        feeds, streams = [], []
+        for request, stream in peer.background()[: self._model.most_sequences]:
+            sequence = stream.main
+            tokens = sequence.unfed(min(room, sequence.backlog - 1))
+            if not self._model.reserve(sequence.cache, sequence.cache.length + len(tokens)):
+                peer.refuse(request)
+                continue
+            streams.append(stream)
+            feeds.append(Feed(sequence.cache, tokens))
+            if not (room := room - len(tokens)):
+                break
+        peer.timed_prefill(*self._run_prefill(feeds), in_background=True)
+        for stream in streams:
+            if stream.main.backlog <= CATCH_UP:
+                peer.caught_up(stream)
+
+    def _renew(self, peer: Peer, room: int) -> None:
+        """The same for the new passages of its compressed prompts."""
+        feeds, streams = [], []
+        for stream in peer.renewals()[: self._model.most_sequences]:
+            if room > 0 and (feed := stream.renewal_feed(room)):
+                streams.append(stream)
+                feeds.append(feed)
+                room -= len(feed.tokens)
+        self._run_prefill(feeds)
+        peer.changes += sum(stream.finish_renewal() for stream in streams)
+
+    def _run_prefill(self, feeds: list[Feed]) -> tuple[int, float]:
+        """Returns the tokens, and the seconds."""
+        self._prefill_put_off, tokens = 0, sum(len(feed.tokens) for feed in feeds)
+        if not tokens:
+            return 0, 0.0
+        _, seconds = self._model.run([feed for feed in feeds if feed.tokens], 1)
+        self._prefill_costs.observe(tokens, max(seconds, 1e-9))
+        self.now += seconds
+        return tokens, seconds

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import inf
 
 from spectre_runtime.estimators.average import Average
-from spectre_runtime.estimators.costs import DraftCosts, PrefillCosts
+from spectre_runtime.estimators.costs import ContextDraftCosts, PrefillCosts
 from spectre_runtime.link.protocol.messages import LEAST_PREFILL, Work
 
 LONGEST_WAIT_S = 5.0  # for a reply; the wait budget says how much of it a round may sit out
@@ -16,7 +16,7 @@ _PLANNED_SHARE = 0.8  # of the longest wait; the rest is for jitter
 
 class DraftLatency:
     def __init__(self, step_seconds: Mapping[int, float]) -> None:
-        self.costs = DraftCosts(step_seconds)
+        self.costs = ContextDraftCosts(step_seconds)
         self.link = Average(16)  # seconds that a wait takes beyond the steps it waits for
         # The same by kind of round, since only serial rounds can be express ones.
         self.serial_link, self.repair_link = Average(16), Average(16)
@@ -27,7 +27,10 @@ class DraftLatency:
         self.branch_hit_rate = Average(64)
         self._jitter = Average(16)
 
-    def learn(self, work: Work) -> None:
+    def learn(self, work: Work, is_alone: bool = False) -> None:
+        """`is_alone`: no other target's sequences, of unknown lengths, were in those steps."""
+        if is_alone and work.steps:
+            self.costs.correct_kv_read(*work.steps[-1])
         for sequences, seconds in work.steps:
             self.costs.observe(sequences, seconds)
         if work.prefill_tokens:

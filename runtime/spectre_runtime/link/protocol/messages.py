@@ -73,6 +73,9 @@ class Update(Struct, array_like=True):
     verify: Depth  # the most drafts that this round will verify
     sampling: Sampling | None = None  # only where it starts afresh
 
+    # Other passages of a compressed prompt, in place of as many of the first tokens held.
+    new_start: Annotated[list[Token], Meta(max_length=MAX_CONTEXT)] = []
+
 
 class Order(Struct, array_like=True, frozen=True):
     wait: bool = False  # the target is waiting for the drafts that it will verify
@@ -121,6 +124,7 @@ class Identity(Struct, array_like=True, frozen=True):
     quick_prefill: Count  # prompt tokens it prefills while a target waits; more go in between
     fallbacks: Annotated[tuple[Text, ...], Meta(max_length=8)] = ()  # fast paths it goes without
     express: bool = False  # it can serve express rounds
+    kv_read: Share = 0.0  # seconds that each token of context adds to a step, by its reckoning
 
 
 class Welcome(Struct, array_like=True, tag=4):

@@ -11,6 +11,7 @@ from spectre_runtime.link.protocol.messages import (
     MAX_TIMINGS,
     Draft,
     Drafts,
+    Identity,
     Order,
     Stage,
     Sync,
@@ -25,6 +26,9 @@ CATCH_UP = 4  # a sequence this few tokens behind is drafting, not prefilling
 _LEAST_BRANCH_CHANCE = 0.01
 _LOW_CONFIDENCE_ODDS = 0.6
 _CHUNKS_IN_A_WAIT = 4
+_SHORT_PROMPTS_IN_A_CHUNK = 4  # only those this short may hold running requests up
+_ROUNDS_TIMED = 4
+_PERIOD_SHARE = 0.9  # the rest is for jitter
 
 
 def steps_above_floor(gain: float, floor: float) -> int:
@@ -53,6 +57,8 @@ class Peer:
         self._refused: list[int] = []
         self._recently_refused: deque[int] = deque(maxlen=MAX_REQUESTS)
         self._news = False
+        self._periods: deque[float] = deque(maxlen=_ROUNDS_TIMED)  # from drafts to the next call
+        self._last_asked: tuple[int, float] | None = None  # a round, and when it had its drafts
 
     @property
     def tokens(self) -> int:
@@ -72,8 +78,35 @@ class Peer:
         chunk, lowered = self._model.prefill_chunk, self._order.quick_prefill
         return min(chunk, max(LEAST_PREFILL, lowered // _CHUNKS_IN_A_WAIT)) if lowered else chunk
 
-    def apply(self, sync: Sync, context: int, quick_prefill: int, room: int) -> None:
+    @property
+    def takes_turns(self) -> bool:
+        return self._order.takes_turns
+
+    def asked(self, round_: int, now: float) -> None:
+        """It wants drafts. An express round asks twice, and the first time counts."""
+        if self._last_asked is None or round_ > self._last_asked[0]:
+            if self._last_asked:
+                self._periods.append(now - self._last_asked[1])
+            self._last_asked = round_, now
+
+    def answered(self, now: float) -> None:
+        if self._last_asked:
+            self._last_asked = self._last_asked[0], now
+
+    def seconds_to_spare(self, now: float) -> float:
+        """Until it is likely to ask again. One that is a whole round late has other work."""
+        if self._last_asked is None or not self._periods:
+            return inf
+        period, since = min(self._periods), now - self._last_asked[1]
+        return _PERIOD_SHARE * period - since if since < 2 * period else inf
+
+    def apply(self, sync: Sync, identity: Identity, room: int, others_run: bool) -> None:
         """`room` is how many more tokens of context this target may bring."""
+        if any(update.verify for update in sync.updates):
+            self.asked(sync.round, self.heard)
+        else:  # the target is prefilling
+            self._last_asked = None
+        quick_prefill, longest_prompt = identity.quick_prefill, inf
         self.round, self._order = sync.round, sync.order
         self.changes += 1
         self._reported, self._branched = Stage.WORKING, not sync.order.branches
@@ -82,6 +115,10 @@ class Peer:
         if sync.order.quick_prefill:
             quick_prefill = min(quick_prefill, sync.order.quick_prefill)
             self._prefill_seconds_left = sync.order.prefill_seconds or inf
+        if not self.takes_turns:  # then the target's passes leave time for a long prefill
+            quick_prefill = min(quick_prefill, self._model.prefill_chunk)
+            if others_run or any(update.base for update in sync.updates):
+                longest_prompt = self._model.prefill_chunk // _SHORT_PROMPTS_IN_A_CHUNK
         for update in sync.updates:
             if not update.base:
                 self.drop(update.request)
@@ -96,13 +133,17 @@ class Peer:
                 continue
             stream = self.streams[update.request]
             main = stream.main
+            if update.new_start:
+                stream.renew(update.new_start)
             stream.verify = min(update.verify, self.max_guesses)
             # Even with nothing to draft, a new prompt is prefilled now, as on the target.
             main.goal = max(self._goal(stream), not update.base)
-            if len(main.committed) + main.goal > context:
+            if len(main.committed) + main.goal > identity.context:
                 self.refuse(update.request)
             elif main.backlog > CATCH_UP:
-                stream.in_background = main.backlog > quick_prefill
+                most = quick_prefill if main.cache.length else min(quick_prefill, longest_prompt)
+                stays = stream.in_background and not self.takes_turns
+                stream.in_background = stays or main.backlog > most
                 if not stream.in_background:
                     quick_prefill -= main.backlog
                     self._prefill_left -= main.backlog
@@ -139,15 +180,20 @@ class Peer:
             if len(sequence.guesses) < sequence.goal
         ]
 
-    def background(self) -> tuple[int, Stream] | None:
-        """A long prompt that may be prefilled now."""
+    def background(self) -> list[tuple[int, Stream]]:
+        """The long prompts that may be prefilled now."""
         has_time = self._prefill_left > 0 and self._prefill_seconds_left > 0
         if self._order.takes_turns and not (self.is_waiting and has_time):
-            return None
-        return next(((n, s) for n, s in self.streams.items() if s.in_background), None)
+            return []
+        return [(n, s) for n, s in self.streams.items() if s.in_background]
+
+    def renewals(self) -> list[Stream]:
+        return [] if self.takes_turns else [s for s in self.streams.values() if s.awaits_renewal]
 
     def caught_up(self, stream: Stream) -> None:
         stream.in_background = False
+        if stream.verify and not self.takes_turns:  # its round has begun, and the next may be due
+            stream.main.goal = 1
         self._reported = min(self._reported, Stage.READY)
 
     def timed_prefill(self, tokens: int, seconds: float, in_background: bool = False) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from spectre_runtime.estimators.acceptance import confidence_level
-from spectre_runtime.link.protocol.messages import Chain
-from spectre_runtime.link.protocol.model import Cache, DraftModel, Guess
+from spectre_runtime.link.protocol.messages import MAX_CHAIN, Chain
+from spectre_runtime.link.protocol.model import Cache, DraftModel, Feed, Guess
 from spectre_runtime.request import common_prefix
 
 
@@ -49,6 +49,46 @@ class Stream:
         self.branches: list[DraftSequence] = []
         self.verify = 0
         self.in_background = False  # its prompt is too long to keep a target waiting
+        # Other passages are prefilled in a successor, while the main sequence drafts on.
+        self._new_start: list[int] = []
+        self._successor: tuple[Cache, list[int]] | None = None  # with its first tokens
+
+    @property
+    def awaits_renewal(self) -> bool:
+        return bool(self._new_start or self._successor) and not self.in_background
+
+    def renew(self, start: list[int]) -> None:
+        # A recurrent model could not roll back the drafts that a successor takes in at once.
+        if len(start) < len(self.main.committed) and self._model.max_guesses == MAX_CHAIN:
+            self._new_start = start
+
+    def renewal_feed(self, most: int) -> Feed | None:
+        """The successor's next tokens: about `most`. Without room for it, the old passages stay."""
+        main = self.main
+        if self._successor is None:
+            cache, start, self._new_start = self._model.fork(main.cache, 0), self._new_start, []
+            if cache is None:
+                return None
+            self._successor = cache, start
+        cache, start = self._successor
+        text = (start + main.committed[len(start) :] + main.drafts)[: main.cache.length]
+        is_last = cache.length + most >= len(main.committed) - 1  # drafts may not outlast a round
+        tokens = text[cache.length : None if is_last else cache.length + most]
+        if not self._model.reserve(cache, cache.length + len(tokens)):
+            self._drop_successor()
+            return None
+        return Feed(cache, tokens)
+
+    def finish_renewal(self) -> bool:
+        """Once the successor holds as much as the main sequence, it takes over."""
+        main = self.main
+        if self._successor is None or self._successor[0].length < main.cache.length:
+            return False
+        (cache, start), self._successor = self._successor, None
+        self.drop_branches()
+        self._model.promote(cache, main.cache)
+        main.cache, main.committed[: len(start)] = cache, start
+        return True
 
     def commit(self, tokens: list[int]) -> tuple[bool, bool]:
         """Roll back to the first divergence. Returns whether there was one, and a branch for it."""
@@ -108,4 +148,10 @@ class Stream:
 
     def close(self) -> None:
         self.drop_branches()
+        self._drop_successor()
         self._model.close(self.main.cache)
+
+    def _drop_successor(self) -> None:
+        if self._successor:
+            self._model.close(self._successor[0])
+        self._successor = None

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from spectre_runtime.link.protocol import wire
 from spectre_runtime.link.protocol.breaker import Breaker
+from spectre_runtime.link.protocol.compression import without
 from spectre_runtime.link.protocol.latency import DraftLatency
 from spectre_runtime.link.protocol.link_state import LinkEvent, LinkState, next_state
 from spectre_runtime.link.protocol.messages import (
@@ -188,17 +189,22 @@ class TargetEnd:
         assert self.drafter is not None and self.load is not None
         updates, room, backlog, unread = [], _TOKENS_PER_SYNC, 0, 0
         for request, verify in wanted:
-            if len(request.tokens) - request.synced_len - len(request.compressed_span) > room:
+            if len(request.tokens) - request.synced_len - request.num_hidden > room:
                 continue
             update = _update(request, verify)
             updates.append(update)
             room -= len(update.tokens)
+            if 0 < len(request.new_start) <= room:
+                update.new_start, request.new_start = request.new_start, []
+                room -= len(update.new_start)
             if not request.is_prefilled or len(update.tokens) > MAX_CHAIN:
                 backlog = self.drafter.quick_prefill
                 unread += len(update.tokens) + (0 if request.is_prefilled else update.base)
             elif len(update.tokens) > CATCH_UP:  # as after a few plain rounds
                 backlog = min(backlog + len(update.tokens), self.drafter.quick_prefill)
                 unread += len(update.tokens)
+        if contexts := [update.base for update in updates if update.base]:
+            self.latency.costs.context = sum(contexts) / len(contexts)
         depth = max((update.verify for update in updates), default=0)
         sequences = max(1, len(self.requests))
         seconds = self.latency.prefill_seconds(depth, sequences, within)
@@ -222,10 +228,7 @@ class TargetEnd:
 
     def stand_by(self, requests: Sequence[RemoteRequest], steps: int, order: Order) -> None:
         """Announce an express round, for requests that the drafter is up to date with."""
-        numbers, bases = (
-            [r.id for r in requests],
-            [r.synced_len - len(r.compressed_span) for r in requests],
-        )
+        numbers, bases = [r.id for r in requests], [r.synced_len - r.num_hidden for r in requests]
         message = StandBy(self._round + 1, numbers, bases, steps, order.floor, order.odds)
         self._express = _Express(message)
         self._flush_releases()
@@ -382,7 +385,7 @@ class TargetEnd:
         if exchange and exchange.order.branches and reply.work.rollbacks:
             share = min(1.0, reply.work.branch_hits / reply.work.rollbacks)
             self.latency.branch_hit_rate.add(share, reply.work.rollbacks)
-        self.latency.learn(reply.work)
+        self.latency.learn(reply.work, is_alone=not self.others_requests)
         if reply.work.steps:
             self.timed_at = now
         self._observer.worked(reply.work)
@@ -407,7 +410,7 @@ class TargetEnd:
             if (
                 owner is None
                 or not owner.synced_len
-                or draft.base != owner.synced_len - len(owner.compressed_span)
+                or draft.base != owner.synced_len - owner.num_hidden
             ):
                 continue
             if any(max(chain.tokens, default=0) >= self._vocabulary for chain in draft.chains):
@@ -425,11 +428,11 @@ class TargetEnd:
 
 
 def _update(request: RemoteRequest, verify: int) -> Update:
-    tokens, hidden = request.tokens, request.compressed_span
+    tokens = request.tokens
     if request.synced_len:
-        base, delta = request.synced_len - len(hidden), tokens[request.synced_len :]
+        base, delta = request.synced_len - request.num_hidden, tokens[request.synced_len :]
     else:
-        base, delta = 0, tokens[: hidden.start] + tokens[hidden.stop :]
+        base, delta = 0, without(tokens, request.hidden_spans)
     request.synced_len = len(tokens)
     if request.sampling and not base:
         start = len(delta) - (len(tokens) - request.prompt_len)

@@ -35,7 +35,7 @@ class AutoMode:
 
     def plan(self, conditions: Conditions, branch_hit_rate: float | None) -> RemotePlan:
         """`branch_hit_rate` is None when branches are switched off."""
-        expected = self._best(conditions, branch_hit_rate)
+        expected = self.best(conditions, branch_hit_rate)
         self._current = (expected.kind, expected.width)
         if expected.kind == "plain":
             return self._plain(conditions, expected)
@@ -52,7 +52,7 @@ class AutoMode:
             expected.kind, expected.width, reason, expected, conditions, branches=branches
         )
 
-    def _best(self, conditions: Conditions, branch_hit_rate: float | None) -> Forecast:
+    def best(self, conditions: Conditions, branch_hit_rate: float | None) -> Forecast:
         def with_branches(kind: RoundKind, width: int) -> Forecast:
             bare = forecast(conditions, kind, width)
             if kind == "serial" or not branch_hit_rate:
@@ -97,12 +97,12 @@ class AutoMode:
             draft_prefill_s_per_token=0.0,
             serial_link=None,
         )
-        at_best = self._best(instant, None)
+        at_best = self.best(instant, None)
         if at_best.kind == "plain":
             return RemotePlan("plain", 1, "batch too large to speculate", expected, conditions)
         # A drafter's timings, like its agreement, are only renewed by asking it for something.
         every = _probe_every(conditions, expected, at_best)
-        is_slow = self._best(agreeing, None).kind == "plain"
+        is_slow = self.best(agreeing, None).kind == "plain"
         reason = "drafter is the bottleneck" if is_slow else "drafter rarely agrees"
         return RemotePlan("plain", 1, reason, expected, conditions, probe_every=every)
 

@@ -18,6 +18,8 @@ class Conditions(PassCost):
     draft_step: Callable[[int], float]  # seconds for a step, by sequences in it
     link: float = 0.0  # seconds that a wait takes beyond its draft steps
     serial_link: float | None = None  # `link` in serial rounds, if express ones make it differ
+    host_overhead: float = 0.0  # seconds that the target's host adds to a round with drafts
+    serial_host_overhead: float = 0.0
     shared_device: bool = False
     draft_prefill_s_per_token: float = 0.0  # on a shared device, for each token that is committed
 
@@ -62,9 +64,10 @@ def single_round(
 ) -> Forecast:
     """One round in which `with_drafts` requests bring drafts. It lasts at least `ahead`."""
     batch = conditions.batch
+    host = conditions.serial_host_overhead if kind == "serial" else conditions.host_overhead
 
     def outcome(accepted: float, verified: float) -> Forecast:
-        verify = conditions.verify(verified)
+        verify = conditions.verify(verified) + host
         tokens = batch + accepted
         idle = wait + max(0.0, ahead - verify) + tokens * conditions.draft_prefill_s_per_token
         return Forecast(kind, width, tokens, verify, idle)

@@ -6,7 +6,6 @@ from typing import Protocol
 
 from spectre_runtime.link.protocol import wire
 from spectre_runtime.link.protocol.breaker import BreakerState
-from spectre_runtime.link.protocol.compression import hidden_span
 from spectre_runtime.link.protocol.messages import MAX_CHAIN, Device, Stage
 from spectre_runtime.link.protocol.request import RemoteRequest
 from spectre_runtime.link.protocol.target_end import TargetEnd
@@ -92,7 +91,7 @@ class DrafterPool:
         return all(end.latency.can_answer(-(-requests // len(usable)), within) for end in usable)
 
     def assign(
-        self, requests: Iterable[RemoteRequest], tuning: Tuning, critical: bool
+        self, requests: Iterable[RemoteRequest], tuning: Tuning, critical: bool = False
     ) -> dict[TargetEnd, list[RemoteRequest]]:
         """Group the requests that can be drafted for now. Each keeps its drafter while it can."""
         usable = {end: capacity(end) for end in self.ends if end.usable}
@@ -103,14 +102,13 @@ class DrafterPool:
                 end = self._rehome(request, usable)
                 if end is None:
                     continue
-            length = len(request.tokens)
-            if not request.synced_len or length - len(request.compressed_span) > usable[end]:
+            if not request.synced_len or len(request.tokens) - request.num_hidden > usable[end]:
                 request.forget_drafter()
-                hidden = hidden_span(tuning, request.prompt_len, length, usable[end], critical)
-                if hidden is None:
+                middle = request.middle(tuning, usable[end], critical)
+                if middle is None:
                     self._rest(request)
                     continue
-                request.compressed_span = hidden
+                request.hide(tuning, middle)
             groups.setdefault(end, []).append(request)
         return groups
 
@@ -188,7 +186,9 @@ class DrafterPool:
                 continue
             end.receive(frame, self.link.now())
             while end.turned_away:
-                self._rest(end.turned_away.pop())
+                request = end.turned_away.pop()
+                request.was_refused = True
+                self._rest(request)
             if self.budget.charges:
                 self._settle_charges()
 

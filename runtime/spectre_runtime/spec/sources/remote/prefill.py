@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from spectre_runtime.link.protocol.compression import hidden_span
 from spectre_runtime.link.protocol.request import RemoteRequest
 from spectre_runtime.tuning import Tuning
 
@@ -37,19 +36,16 @@ def prefill_load(requests: Sequence[RemoteRequest], tuning: Tuning, capacity: in
     """`capacity` is the most tokens of one request that a drafter can hold."""
     prompts = answers = backlog = remaining = 0
     for request in requests:
-        compressed = _num_compressed(request, tuning, capacity)
+        compressed = request.planned_hidden(tuning, capacity)
         prompts += max(0, request.prompt_len - compressed)
         answers += min(request.max_len - request.prompt_len, _USUAL_ANSWER)
-        backlog += len(request.tokens) - (request.synced_len or compressed)
-        # An answer that has run long is likely to run as long again.
-        likely = max(_USUAL_ANSWER, len(request.tokens) - request.prompt_len)
-        remaining += min(request.max_len - len(request.tokens), likely)
+        held = 0 if request.must_switch else request.synced_len
+        backlog += len(request.tokens) - (held or compressed)
+        remaining += likely_remaining(request)
     return PrefillLoad(len(requests), prompts, answers, backlog, remaining)
 
 
-def _num_compressed(request: RemoteRequest, tuning: Tuning, capacity: int) -> int:
-    if request.synced_len:
-        return len(request.compressed_span)
-    length = len(request.tokens)
-    span = hidden_span(tuning, request.prompt_len, length, capacity, drafter_is_critical=True)
-    return length if span is None else len(span)
+def likely_remaining(request: RemoteRequest) -> int:
+    """Tokens still to come. An answer that has run long is likely to run as long again."""
+    likely = max(_USUAL_ANSWER, len(request.tokens) - request.prompt_len)
+    return min(request.max_len - len(request.tokens), likely)

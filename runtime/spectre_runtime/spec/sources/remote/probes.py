@@ -48,7 +48,7 @@ class Probes:
             probed = [
                 r for r in requests if prefill_load([r], tuning, room).backlog <= SHORT_PROMPT
             ][:1]
-        groups = drafters.assign(probed, tuning, policy.drafter_is_critical(plan))
+        groups = drafters.assign(probed, tuning)
         for end, group in groups.items():
             if not end.busy:
                 shared = drafters.shares_device(end)

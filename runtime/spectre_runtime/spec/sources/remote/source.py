@@ -30,6 +30,7 @@ class RemoteSource(DraftSource):
     def __init__(self, policy: RemotePolicy) -> None:
         self._policy = policy
         self._drafters = policy.drafters
+        self._compression = policy.compression
         self._stats = policy.stats
         self._probes = Probes(policy)
         self._requests: dict[Request | None, RemoteRequest] = {}
@@ -54,17 +55,21 @@ class RemoteSource(DraftSource):
         self._requests[request] = remote = RemoteRequest(request, self._drafters.budget.lost)
         if request.sampling:
             remote.sampling = request.sampling.for_agreement(self._policy.acceptance.agreement)
+        self._compression.open(remote)
 
     def release(self, request: Request) -> None:
         if remote := self._requests.pop(request, None):
             self._drafters.release(remote)
+            self._compression.release(remote)
 
     def before_prefill(self, batch: Batch) -> None:
         """Send the prompts, so that the drafters prefill them while the target does."""
-        requests = self._open_ones(batch.requests)
-        plan = self._policy.plan(batch, requests, speculating=batch.size)
+        requests, joined = self._open_ones(batch.requests), list(self._requests.values())
+        context = sum(len(request.tokens) for request in joined) // len(joined)
+        plan = self._policy.plan(batch._replace(context=context), joined, speculating=batch.size)
         if plan.kind == "plain":
             return
+        requests += self._release_switching()
         for end, group in self._assign(requests, batch.tuning, plan).items():
             # On one device the two prefills would only slow each other.
             if not self._drafters.shares_device(end):
@@ -75,6 +80,12 @@ class RemoteSource(DraftSource):
     def prefilled(self, request: Request, token: int) -> None:
         if remote := self._requests.get(request):
             remote.follow([token])
+
+    def work_ahead(self) -> None:
+        # On one device the target would wait for each prefill, and lookup finds what is copied.
+        has_long_ones = self._groups and self._compression.long_requests
+        if has_long_ones and not self._drafters.any_shares_device:
+            self._compression.follow_answers()
 
     def estimate(self, batch: Batch) -> RemotePlan:
         drafters, requests = self._drafters, self._open_ones(batch.requests)
@@ -145,6 +156,7 @@ class RemoteSource(DraftSource):
         if self._express and self._express.start_if_no_round_ran():
             self._waiting_since = self._drafters.link.now()
         plan, wanted = self._plan, [r for r in self._open_ones(requests) if r.max_drafts]
+        self._release_switching()
         self._groups = self._assign(wanted, round_.plan.tuning, plan)
         if not self._groups:
             round_.kind = "plain"
@@ -205,11 +217,14 @@ class RemoteSource(DraftSource):
                 remote.follow(run)
 
         def learn() -> None:
-            acceptance = self._policy.acceptance
+            acceptance, compression = self._policy.acceptance, self._compression
             for remote, run, chains in offers:
                 if remote and chains:
                     matched = common_prefix(chains[0].tokens, run)
-                    acceptance.score(remote.acceptance, chains[0].confidence[: len(run)], matched)
+                    confidence = chains[0].confidence[: len(run)]
+                    acceptance.score(remote.acceptance, confidence, matched)
+                    if remote in compression.long_requests:
+                        compression.loss.score(remote.num_hidden > 0, len(confidence), matched)
                 elif len(run) > 1 and is_lead and done.plan.estimate.kind != "plain":
                     acceptance.credit_skipped(len(run) - 1)
             for end in self._drafters.ends:
@@ -219,6 +234,7 @@ class RemoteSource(DraftSource):
             # Old evidence fades so that the drafter is tried again, which costs as much as a probe.
             if done.kind != "plain" or self._stats.round_number + 1 >= self._probes.paused_until:
                 acceptance.end_round()
+                compression.loss.end_round()
 
         return learn
 
@@ -248,6 +264,13 @@ class RemoteSource(DraftSource):
 
     def _assign(self, requests: list[RemoteRequest], tuning: Tuning, plan: RemotePlan) -> Groups:
         return self._drafters.assign(requests, tuning, self._policy.drafter_is_critical(plan))
+
+    def _release_switching(self) -> list[RemoteRequest]:
+        """Those whose compression the planner has changed. Their next Sync sends them anew."""
+        requests = self._compression.next_to_switch()
+        for request in requests:
+            self._drafters.release(request)
+        return requests
 
     def _choose_kind(self, tuning: Tuning) -> tuple[RoundKind, float]:
         """The kind, and the seconds waited to find it out."""
