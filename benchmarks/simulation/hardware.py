@@ -61,13 +61,14 @@ def gpu_pair(
     max_gamma: int = 8,
     drafts: bool = True,
     head: MadeUpHead | None = None,
+    **settings: int,
 ) -> Target:
     small = small_drafter(agreement, language)
     if shared or tuning.compression_keeps == "ends":
         small.kept = KEPT_OTHERWISE
     network = Network([Drafter(small, shared, express=express)] if drafts else [], latency=LINK_S)
     options = {"language": language, "max_gamma": max_gamma, "head": head}
-    return OverlappedTarget(network, model.seconds, tuning, HOST, **options)
+    return OverlappedTarget(network, model.seconds, tuning, HOST, **options, **settings)
 
 
 def cpu_pair(

@@ -30,7 +30,7 @@ class Target:
         max_gamma: int = 8,
         seed: int = 0,
         head: MadeUpHead | None = None,
-        **breaker: int,
+        **settings: int,
     ) -> None:
         self.network = network
         self.seconds = seconds
@@ -47,7 +47,7 @@ class Target:
             tokenizer_fingerprint=TOKENIZER,
             draft_endpoints=tuple(map(str, range(len(network.drafters)))),
             tuning=tuning,
-            **breaker,
+            **settings,
         )
         costs = Costs(verify_ms={n: seconds(-(-n // 8), n, 4) * 1e3 for n in TIMED_PASS_SIZES})
         widths = range(1, max_gamma + 1) if ragged else graph_widths(max_gamma, tuning.gamma)

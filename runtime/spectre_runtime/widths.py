@@ -5,7 +5,7 @@ from collections.abc import Sequence
 # Up to 6, one more draft changes a round's gain by several percent. Beyond that it matters little.
 _USUAL_WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12)
 # A larger pass takes a GPU longer than the host needs to launch it, so a graph gains little.
-_MOST_GRAPH_TOKENS = 512
+MOST_GRAPH_TOKENS = 512
 # Up to this many tokens a pass only streams the weights, so padding a batch costs next to nothing.
 _FREE_TOKENS = 32
 # Each graph takes a third of a second to capture, so sizes grow by up to a half.
@@ -16,14 +16,17 @@ def graph_widths(max_gamma: int, gamma: int) -> list[int]:
     return sorted(width for width in {*_USUAL_WIDTHS, gamma, max_gamma} if width <= max_gamma)
 
 
-def largest_graph_batch(width: int) -> int | None:
-    """Requests in the largest graph of this width. None: as many as in plain SGLang."""
-    return None if width == 1 else _MOST_GRAPH_TOKENS // width
+def largest_graph_batch(width: int, scratch: int = 0) -> int | None:
+    """Requests in the largest graph of this width. None: as many as in plain SGLang.
+
+    A recurrent target verifies at most `scratch` tokens.
+    """
+    return None if width == 1 else min(MOST_GRAPH_TOKENS, scratch or MOST_GRAPH_TOKENS) // width
 
 
-def graph_batches(width: int, offered: Sequence[int]) -> list[int]:
+def graph_batches(width: int, offered: Sequence[int], scratch: int = 0) -> list[int]:
     """Those of SGLang's batch sizes that get a graph at this width, in rising order."""
-    largest = largest_graph_batch(width)
+    largest = largest_graph_batch(width, scratch)
     if largest is None:  # under speculation SGLang offers more sizes than plain decoding captures
         return [n for n in offered if n in _COARSE_BATCHES or n % 8 == 0 or n == offered[-1]]
     kept = coarse_batches([n for n in offered if n <= largest] or offered[:1])

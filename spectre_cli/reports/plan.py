@@ -44,6 +44,8 @@ def speculation_lines(plan: DeploymentPlan) -> list[str]:
     else:
         lookup = f"not used in mode {plan.tuning.mode}" if plan.tuning.lookup else "off"
     widest = f"up to {plan.max_gamma} tokens for each request"
+    if scratch := plan.front.placement.state_scratch:
+        widest += f" and {scratch} for a batch (--state-scratch)"
     if plan.max_gamma_lowered:
         is_recurrent = plan.front.placement.state_requests
         why = "each takes the memory of a state" if is_recurrent else "GPU memory is short"

@@ -18,7 +18,7 @@ def records(folder, role):
 def watched_device(folder, role):
     device, stale = CountedDevice(), Path(folder, STALE)
     eager = 0
-    last_round = None
+    last_round = last_mode = None
 
     def note(record, since):
         waits, replays, passes = since
@@ -40,6 +40,12 @@ def watched_device(folder, role):
         device.wrote(tensors_in(output.next_token_logits))
         return output
 
+    def forward(original, runner, forward_batch, *args, **kwargs):
+        nonlocal last_mode
+        if not runner.is_draft_worker:
+            last_mode = forward_batch.forward_mode.name
+        return original(runner, forward_batch, *args, **kwargs)
+
     def batch(original, scheduler, running, *args, **kwargs):
         """A round lasts until the scheduler runs its next batch, so SGLang's waits count too."""
         nonlocal last_round
@@ -49,7 +55,7 @@ def watched_device(folder, role):
         since = counts()
         result = original(scheduler, running, *args, **kwargs)
         shape = {"batch": len(running.reqs), "width": result.speculative_num_draft_tokens}
-        last_round = (shape, since) if decodes else None
+        last_round = (shape | {"mode": last_mode}, since) if decodes else None
         return result
 
     def burst(kind):
@@ -64,6 +70,9 @@ def watched_device(folder, role):
     def misdirect_drafts(original, callback):
         return original(callback and (lambda ids: callback(ids.clone() if stale.exists() else ids)))
 
+    def decode_other_tokens(original, verify, running, tokens):
+        return original(verify, running, tokens * 0 if stale.exists() else tokens)
+
     def replace_inputs(original, graphs, *args):
         original(graphs, *args)
         if stale.exists():
@@ -77,6 +86,8 @@ def watched_device(folder, role):
         return device, hooks | {
             "sglang.srt.managers.scheduler.Scheduler.run_batch": batch,
             f"{_ENGINE}.target.late_drafts.before_replay": misdirect_drafts,
+            "sglang.srt.model_executor.model_runner.ModelRunner.forward": forward,
+            f"{_ENGINE}.target.verify.VerifyPass._decode": decode_other_tokens,
         }
     return device, hooks | {
         f"{_ENGINE}.drafter.burst.BurstRunner.run": burst("usual"),

@@ -3,20 +3,33 @@
 import pytest
 
 from tests import cuda_standin
-from tests.servers.harness import ONE_CORE_EACH, deployment, eventually, side_by_side, token_ids_of
+from tests.servers.harness import (
+    CORES,
+    ONE_CORE_EACH,
+    deployment,
+    eventually,
+    plain_server,
+    side_by_side,
+    started_together,
+    token_ids_of,
+)
 from tests.servers.reference import assert_greedy, logits_along, random_prompts
 from tests.servers.tiny_families import WINDOW, family_pair
 from tests.servers.tiny_models import SHORT_VOCABULARY
 
 PROMPTS = random_prompts(4, length=2 * WINDOW, below=SHORT_VOCABULARY)
 GAMMA = 4
-POOLS = "--max-total-tokens 700 --max-running-requests 8"
+SCRATCH = len(PROMPTS) * GAMMA
+POOLS = "--max-total-tokens 700 --max-running-requests 10"
 WINDOW_POOL = "--swa-full-tokens-ratio 0.8 --chunked-prefill-size 128"
 TRACKED = "--mamba-track-interval 64"
 # Windows with a pool of their own, and states with checkpoints for the prefix cache, as on a GPU.
 USUAL = {
     "gpt_oss": ["--overlap", "--target-args", f"{POOLS} {WINDOW_POOL}"],
-    "qwen3_next": ["--overlap", "--target-args", f"{POOLS} {TRACKED}", "--draft-args", TRACKED],
+    "qwen3_next": [
+        *("--overlap", "--state-scratch", SCRATCH),
+        *("--target-args", f"{POOLS} {TRACKED}", "--draft-args", TRACKED),
+    ],
 }
 EXTENDED = {
     family: ["--target-args", POOLS]
@@ -106,6 +119,31 @@ def test_plain_rounds_give_the_reference_tokens(pair):
     checked_answers(pair, PROMPTS, 4 * WINDOW)
 
 
+def assert_plain_rounds_fill_the_prefix_cache(pair):
+    pair.set(mode="off")
+    (prompt,) = random_prompts(1, 58, seed=4, below=SHORT_VOCABULARY)
+    (first,) = answers(pair, [prompt], 10)
+    (second,) = checked_answers(pair, [prompt + first["output_ids"] + PROMPTS[0][:2]], 3)
+    assert second["meta_info"]["cached_tokens"] >= 64
+
+
+def test_plain_rounds_fill_the_prefix_cache(pair):
+    assert_plain_rounds_fill_the_prefix_cache(pair)
+
+
+@pytest.mark.parametrize(("requests", "width"), [(5, 3), (8, 2), (9, 1)])
+def test_a_large_batch_narrows_to_the_state_scratch(pair, requests, width):
+    if pair.target_folder.parent.name != "qwen3_next":
+        pytest.skip("its scratch has no limit")
+    pair.set(mode="serial", gamma=GAMMA)
+    prompts = random_prompts(requests, 5, seed=requests, below=SHORT_VOCABULARY)
+    before = pair.status().totals
+    replies = checked_answers(pair, prompts, 13)
+    fewest_rounds = min(reply["meta_info"]["spec_verify_ct"] for reply in replies)
+    assert fewest_rounds >= 12 // width
+    assert width == 1 or pair.status().totals.accepted > before.accepted
+
+
 @pytest.mark.parametrize("mode", ["serial", "ordinary", "parallel"])
 def test_speculation_gives_the_reference_tokens(pair, mode):
     assert_drafts_are_the_drafters_own(pair, mode, PROMPTS, 5 * WINDOW)
@@ -171,13 +209,43 @@ def test_a_request_speculates_on_after_the_drafter_loses_its_state(pair):
     assert_nothing_leaks(pair)
 
 
+@pytest.mark.extended
+def test_a_stop_inside_a_run_caches_as_much_as_in_plain_sglang(models):
+    """With no overlap there are no checkpoints, and the cache takes a request's own state."""
+    target, drafter = family_pair(models / "stops", "qwen3_next")
+    ours = deployment("--target", target, "--draft", drafter, *ONE_CORE_EACH)
+    plain = plain_server(str(target), target_cpus=str(CORES[-1]))
+
+    def next_turns(server, stop):
+        server.target_folder = target
+        server.flush_cache()
+        cut = answers(server, PROMPTS[:2], 20, stop_token_ids=[stop], ignore_eos=False)
+        texts = [prompt + each["output_ids"] for prompt, each in zip(PROMPTS, cut, strict=False)]
+        replies = checked_answers(server, [[*text, 5, 6] for text in texts], 4)
+        return [reply["meta_info"]["cached_tokens"] for reply in replies]
+
+    with started_together(ours, plain) as (pair, oracle):
+        stops = answers(oracle, PROMPTS[1:2], 14)[0]["output_ids"][2:]
+        expected = [next_turns(oracle, stop) for stop in stops]
+        assert min(cached for _, cached in expected) > len(PROMPTS[1])
+        with pair.speculating("serial", gamma=6):
+            assert [next_turns(pair, stop) for stop in stops] == expected
+        assert_nothing_leaks(pair)
+
+
 @pytest.fixture(scope="module", params=["gemma3_text", "qwen3_5_text"])
 def gpu(request, models, tmp_path_factory):
     folders = family_pair(models / "standin", request.param, **STANDIN_SHAPE)
-    backend = "--max-running-requests 6 --triton-attention-num-kv-splits 1"
+    backend = f"--max-running-requests 6 --triton-attention-num-kv-splits 1 {TRACKED}"
     environment = cuda_standin.environment(tmp_path_factory.mktemp("standin"))
     yield from serve(
-        folders, "--max-gamma", GAMMA, *cuda_standin.server_flags(4, backend), **environment
+        folders,
+        "--max-gamma",
+        GAMMA,
+        "--state-scratch",
+        2 * GAMMA,
+        *cuda_standin.server_flags(4, backend),
+        **environment,
     )
 
 
@@ -190,3 +258,9 @@ def test_graphs_give_the_reference_tokens(gpu, mode):
     assert_drafts_are_the_drafters_own(gpu, mode, PROMPTS[:2], 2 * WINDOW)
     assert mode != "serial" or gpu.status().totals.express_rounds > before.totals.express_rounds
     assert_nothing_leaks(gpu)
+
+
+@pytest.mark.extended
+def test_decode_graphs_give_the_reference_tokens(gpu):
+    assert_plain_rounds_fill_the_prefix_cache(gpu)
+    checked_answers(gpu, PROMPTS[:3], 3)

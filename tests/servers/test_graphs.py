@@ -88,11 +88,12 @@ def test_every_fast_path_passes_its_check(gpu):
     assert "capturing CUDA graphs for width 1 (5 of 5)" in gpu.command.errors
 
 
-def test_plain_rounds_wait_only_where_sglang_does(gpu, expected):
+def test_plain_rounds_replay_decode_graphs_and_wait_only_where_sglang_does(gpu, expected):
     gpu.set(mode="off")
     with watching(gpu) as (rounds, bursts):
         assert answers(gpu, PROMPTS[:3]) == expected[:3]
     assert_one_replay_and_one_wait(rounds)
+    assert {done["mode"] for done in rounds} == {"DECODE"}
     assert not bursts
 
 
@@ -243,7 +244,7 @@ def test_a_start_falls_back_from_stale_buffers_and_says_so(with_stale_buffers, e
     up = with_stale_buffers
     status = up.status()
     notes = [*status.speculation.fallbacks, *status.drafters[0].fallbacks]
-    assert len(notes) == 2
+    assert len(notes) == 3
     for note in notes:
         assert "disagrees with ordinary decoding" in note
         assert note in " ".join(up.command.errors.split())
@@ -251,3 +252,6 @@ def test_a_start_falls_back_from_stale_buffers_and_says_so(with_stale_buffers, e
         assert answers(up, PROMPTS[:3]) == expected[:3]
     assert {done["replays"] for done in rounds} == {1}
     assert not bursts
+    with watching(up) as (rounds, _):
+        assert up.plainly(lambda: answers(up, PROMPTS[:3])) == expected[:3]
+    assert {(done["mode"], done["replays"]) for done in rounds} == {("TARGET_VERIFY", 1)}

@@ -21,7 +21,7 @@ def errors_of_a_failed_start(target, fault):
 def test_a_start_stops_when_verification_is_wrong(tmp_path):
     target = tiny_model(tmp_path, vocabulary=SHORT_VOCABULARY)
     errors = errors_of_a_failed_start(target, "misplace")
-    assert "disagrees with ordinary decoding on the spectre_cpu" in errors
+    assert "spectre_cpu attention backend, verification at width 2 disagrees" in errors
     assert "--attention-backend" in errors
 
 

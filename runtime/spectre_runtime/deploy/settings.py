@@ -175,6 +175,15 @@ class UpSettings(_extended(ServerSettings, Tuning, TargetSpec), frozen=True, kw_
         Gamma | None,
         Setting(SPECULATION, "N", "The widest round ever", "16, or less where memory is short"),
     ] = None
+    state_scratch: Annotated[
+        Count | None,
+        Setting(
+            SPECULATION,
+            "N",
+            "The most tokens that a recurrent target verifies at once",
+            "by memory",
+        ),
+    ] = None
     remeasure: Annotated[bool, Setting(SPECULATION, None, "Ignore saved costs")] = False
     tp: Annotated[
         Count | None,

@@ -79,7 +79,12 @@ class Seam(StrEnum):
     MAX_LOGITS_ROWS = "model_executor.model_runner.ModelRunner.max_decode_logits_rows"
     PLAN_FLASHINFER_PREFILL = f"{_FLASHINFER}.FlashInferIndicesUpdaterPrefill.call_begin_forward"
     AUTOTUNE_BUFFERS = "model_executor.runner.eager_runner.EagerRunner._autotune_buffers"
-    MAMBA2_STATE_UPDATE = "layers.attention.mamba.mamba.selective_state_update"
+
+    # A target's recurrent states
+    BUILD_STATE_POOL = "mem_cache.memory_pool.MambaPool.__init__"
+    SIZE_STATE_POOL = "mem_cache.kv_cache_configurator.KVCacheConfigurator._handle_max_mamba_cache"
+    AUTOTUNE = "model_executor.runner.base_runner.BaseRunner._flashinfer_autotune"
+    CAN_CACHE_FINAL_STATE = f"{_RESULTS}._mamba_can_cache_finished_req"
 
     # Draft heads
     RESOLVE_HEAD_ARGUMENTS = "arg_groups.speculative_hook._handle_eagle_family"
@@ -110,6 +115,8 @@ class Seam(StrEnum):
     LORA_TORCH_PREPARE_BATCH = f"{_TORCH_LORA_BACKEND}.prepare_lora_batch"
     LORA_SEGMENT_LENGTHS = "lora.utils.generate_sequence_lengths"
     VERIFY_MROPE_POSITIONS = f"{_FORWARD_BATCH}.compute_spec_mrope_positions"
+    DECODE_MROPE_POSITIONS = f"{_FORWARD_BATCH}._compute_mrope_positions_decode"
+
     # Kernels of some model families, which a CPU lacks
     CHECK_MODEL_ARGUMENTS = "arg_groups.model_hook.handle_model_specific_adjustments"
     SOFT_CAP_LOGITS = "layers.logits_processor.fused_softcap"

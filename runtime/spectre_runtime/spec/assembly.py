@@ -58,7 +58,9 @@ class TargetRounds(RoundScheduler):
         stats.graphs, stats.fallbacks = capabilities.graphs, list(capabilities.fallbacks)
         new_end = partial(_new_end, spec, capabilities, stats)
         ends = [new_end(n, at, saved.draft_ms) for n, at in enumerate(spec.draft_endpoints)]
-        costs = PassCosts(saved.verify_ms, capabilities.widths, capabilities.ragged)
+        costs = PassCosts(
+            saved.verify_ms, capabilities.widths, capabilities.ragged, spec.state_scratch
+        )
         self.drafters = DrafterPool(ends, link, capabilities.device, stats)
         self.remote = RemotePolicy(self.drafters, costs, stats, saved.agreement)
         super().__init__(spec.tuning, draft_sources(self.remote, capabilities), costs, stats)

@@ -27,7 +27,7 @@ def register():
         "spectre_runtime.engine.drafter.service.DraftService._recent_longest_step": be_awaited,
         "spectre_runtime.link.protocol.peer.Peer.timed_step": report_even_steps,
         "spectre_runtime.engine.cpu.attention.CpuAttention.init_forward_metadata": see_too_far,
-        "spectre_runtime.engine.cpu.gated_delta._LayerPass.verify": stride_by_the_width,
+        "spectre_runtime.engine.cpu.gated_delta._LayerPass.verify": stride_too_far,
         "spectre_runtime.spec.planner.drafts.DraftChooser.cost": widen_for_free,
         "socket.getaddrinfo": resolve_from_file,
         "multiprocessing.set_start_method": spawn_as_on_a_gpu,
@@ -156,10 +156,10 @@ def see_too_far(original, backend, batch):
     original(backend, batch)
 
 
-def stride_by_the_width(original, layer):
-    """As a kernel does that takes the scratch to be as narrow as the pass."""
+def stride_too_far(original, layer):
+    """As a kernel does that takes the scratch to be wider than the pass."""
     if (FOLDER / "stride").exists():
-        scratch, width = layer.states.intermediate_ssm, layer.batch.spec_info.draft_token_num
+        scratch, width = layer.states.intermediate_ssm, layer.batch.spec_info.draft_token_num + 1
         layer.states = SimpleNamespace(
             intermediate_conv_window=layer.states.intermediate_conv_window,
             intermediate_ssm=scratch.flatten(0, 1)[: len(layer.slots) * width].unflatten(

@@ -120,13 +120,11 @@ def test_a_window_pool_holds_at_least_one_window(plan):
 def test_states_scratch_kv_and_weights_fit_the_gpu_together(plan, sized, gpus):
     made = plan(gpu_node(gpus), p.QWEN35_27B, [p.QWEN35_08B], tp=1)
     used = 0
-    for worker, config, width in zip(
-        made.workers, (p.QWEN35_27B, p.QWEN35_08B), (made.max_gamma, 0), strict=True
-    ):
+    for worker, config in zip(made.workers, (p.QWEN35_27B, p.QWEN35_08B), strict=True):
         model, place = sized(config), worker.placement
         requests, slots = told(worker).number(REQUESTS), told(worker).number(SLOTS)
         assert slots // 5 >= requests
-        states = (slots + 1 + (requests + 1) * width) * model.state_bytes
+        states = (slots + 1 + place.state_scratch) * model.state_bytes
         assert place.state_bytes == states
         if place.gpus[0].index == 0:
             used += model.weights + states + place.kv_tokens * model.kv_token + place.working_bytes
@@ -136,11 +134,16 @@ def test_states_scratch_kv_and_weights_fit_the_gpu_together(plan, sized, gpus):
 
 
 def test_rounds_are_narrower_where_their_scratch_would_cost_requests(plan):
-    short, ample = (plan(gpu_node(2, gib), p.QWEN35_27B, [p.QWEN35_08B]) for gib in (80, 512))
+    short, ample = (plan(gpu_node(1, gib), p.QWEN35_27B, [p.QWEN35_08B]) for gib in (80, 512))
     assert (short.max_gamma, short.max_gamma_lowered, ample.max_gamma) == (4, True, 16)
-    wide = plan(gpu_node(2), p.QWEN35_27B, [p.QWEN35_08B], max_gamma=16)
+    wide = plan(gpu_node(1), p.QWEN35_27B, [p.QWEN35_08B], max_gamma=16)
     assert told(wide.front).number(REQUESTS) < told(short.front).number(REQUESTS)
-    assert plan(gpu_node(2), p.QWEN35_27B, [p.QWEN35_08B], gamma=6).max_gamma == 6
+    assert plan(gpu_node(1), p.QWEN35_27B, [p.QWEN35_08B], gamma=6).max_gamma == 6
+
+
+def test_a_recurrent_target_keeps_nearly_all_of_plain_sglangs_requests(dry_run):
+    held = dry_run("--target Qwen3.5-27B --no-draft --head off", "1xH200")["capacity"]
+    assert held["requests"] >= 0.9 * held["plain_requests"] > 40
 
 
 @pytest.mark.parametrize("gpus", [2, 8])
@@ -179,6 +182,25 @@ def test_the_users_requests_and_slots_stand(plan, arguments, requests, slots):
     made = plan(gpu_node(4, 141), p.QWEN35_27B, target_args=tuple(arguments.split()))
     assert (told(made.front).number(REQUESTS), told(made.front).number(SLOTS)) == (requests, slots)
     assert (made.front.placement.tp, made.warnings) == (1, ())
+
+
+def test_the_scratch_can_be_set_and_holds_one_widest_round(plan):
+    def front(**settings):
+        return plan(gpu_node(1, 141), p.QWEN35_27B, max_gamma=8, **settings).front.placement
+
+    usual, large, least = front(), front(state_scratch=120), front(state_scratch=1)
+    assert (large.state_scratch, least.state_scratch) == (120, 8)
+    assert large.state_requests < usual.state_requests < least.state_requests
+
+
+@pytest.mark.parametrize(("machine", "slots"), [(gpu_node(1, 141), 40), (LARGE_HOST, 24)])
+def test_too_few_slots_narrow_no_round_and_the_advice_helps(plan, machine, slots):
+    def planned(size):
+        return plan(machine, p.QWEN35_08B, target_args=(REQUESTS, "8", SLOTS, str(size)))
+
+    assert planned(9).max_gamma == 16
+    assert f"raise {SLOTS} to {slots}" in planned(9).warnings[0]
+    assert (planned(slots).front.placement.state_requests, planned(slots).warnings) == (8, ())
 
 
 def test_more_requests_than_states_fit_get_a_warning(plan):

@@ -34,6 +34,16 @@ def test_its_depth_falls_as_the_batch_grows():
     assert depth(512) == 0
 
 
+@pytest.mark.parametrize(
+    "source", [{"drafts": False, "head": gpu_head()}, {}], ids=["head", "model"]
+)
+@pytest.mark.parametrize(("batch", "width"), [(4, 3), (6, 2), (7, 1)])
+def test_auto_plans_no_pass_beyond_the_state_scratch(source, batch, width):
+    target = gpu_pair(GPU, Tuning(lookup=False), state_scratch=12, **source)
+    target.throughput(batch, 64, 30)
+    assert target.rounds.latest.width == width
+
+
 def test_with_nothing_to_look_up_the_host_waits_for_no_pass():
     target = on_gpu()
     request = target.admit(20, 300)

@@ -10,7 +10,12 @@ from spectre_runtime.deploy.placement.demand import Demand, Placement, chosen_cp
 from spectre_runtime.deploy.placement.footprint import Footprint
 from spectre_runtime.deploy.placement.node import Node
 from spectre_runtime.deploy.placement.splitting import usable_tp_sizes
-from spectre_runtime.deploy.placement.states import most_requests, state_caution, with_states
+from spectre_runtime.deploy.placement.states import (
+    most_requests,
+    state_caution,
+    with_more_scratch,
+    with_states,
+)
 from spectre_runtime.deploy.units import GIB, gib
 from spectre_runtime.errors import SpectreError, UsageError
 
@@ -82,6 +87,7 @@ def _place(
     asked = model.flags.number("--max-running-requests") or MOST_STATE_REQUESTS
     requests = most_requests(lambda n: with_states(model, n).state_pool_bytes <= kv_budget, asked)
     unplaced, model = model, with_states(model, requests)
+    model = with_more_scratch(model, kv_budget - model.state_pool_bytes)
     pools = tokens * model.kv_token + model.state_pool_bytes
     # The pools are made after the float32 weights, experts aside, are packed to half their size.
     packed = model.weights // 2 + 2 * model.architecture.expert_parameters
@@ -95,6 +101,7 @@ def _place(
         host_bytes=peak,
         arguments=model.arguments,
         caution=state_caution(model),
+        state_scratch=model.scratch,
         state_requests=model.requests,
         state_bytes=model.state_pool_bytes,
         capacity=cpu_capacity(model, unplaced, tokens, kv_budget) if model.verify_widths else None,

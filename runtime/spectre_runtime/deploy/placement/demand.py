@@ -51,6 +51,7 @@ class Placement:
     caution: str | None = None  # why it may still run out of memory, or run fewer requests
     may_run_out: bool = False
     ep: int = 1  # the groups of ranks among which the experts are divided
+    state_scratch: int = 0  # the most tokens that a recurrent target verifies in a pass
     state_requests: int | None = None  # how many its recurrent states serve at once, or draft for
     state_bytes: int = 0  # of those states and their scratch, over all ranks
     capacity: Capacity | None = None  # a target's

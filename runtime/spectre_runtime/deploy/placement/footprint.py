@@ -46,6 +46,8 @@ class Footprint:
     state_pool_bytes: int = 0  # of all states and their scratch, once the requests are decided
     requests: int | None = None  # how many its states let it serve at once, or draft for
     is_limited_by_flags: bool = False  # so that more memory would not raise `requests`
+    scratch: int = 0  # a target's, in states: the most tokens that a pass verifies
+    asked_scratch: int | None = None
 
     def told(self, *arguments: str) -> "Footprint":
         flags = _parse((*self.flags.words, *arguments))

@@ -118,7 +118,19 @@ def _with_most_requests(group: Layout) -> Layout:
         return _holds_kv(tried) and kv_tokens(tried[0], tried) >= tokens
 
     asked = group[0].model.flags.number("--max-running-requests")
-    return _with_requests(group, states.most_requests(fits, asked or states.MOST_REQUESTS))
+    requests = states.most_requests(fits, asked or states.MOST_REQUESTS)
+    return _with_more_scratch(_with_requests(group, requests))
+
+
+def _with_more_scratch(group: Layout) -> Layout:
+    """Where something other than memory limits the requests, the scratch gets a little KV."""
+    host, tokens = group[0], kv_tokens(group[0], group)
+    model = host.model
+    needed = (model.requests or 0) * min(states.TOKENS_PER_REQUEST, model.context)
+    kept = model.pool_tokens or max((1 - states.SCRATCH_SHARE) * tokens, needed)
+    spare = min(tokens - kept, tokens - max(model.required_tokens or 0, LEAST_TOKENS))
+    wider = states.with_more_scratch(model, spare * host.token_bytes * host.tp)
+    return [replace(host, model=wider), *group[1:]]
 
 
 def _with_requests(group: Layout, requests: int) -> Layout:
@@ -166,6 +178,7 @@ def _placement(node: Node, demand: Demand, server: GpuServer, layout: Layout) ->
         caution=_caution(server, room) or states.state_caution(server.model),
         may_run_out=bool(_caution(server, room)),
         ep=expert_parallel_size(server.model, server.tp),
+        state_scratch=server.model.scratch,
         state_requests=server.model.requests,
         state_bytes=server.model.state_pool_bytes,
         capacity=capacity,

@@ -6,13 +6,12 @@ from functools import partial
 from typing import NamedTuple
 
 from spectre_runtime.deploy.placement.demand import Placement
-from spectre_runtime.deploy.placement.states import TOKENS_PER_REQUEST
 from spectre_runtime.errors import SpectreError
 from spectre_runtime.worker_spec import DEFAULT_MAX_GAMMA
 
 NARROW_MAX_GAMMA = 8
-NARROWEST_MAX_GAMMA = 4  # for a recurrent target, which stores a state for each verified token
-ENOUGH_REQUESTS = 64  # wider rounds may take the states of any beyond these
+KEPT_REQUEST_SHARE = 0.97  # of those that a recurrent target's narrowest plan runs
+NARROWEST_MAX_GAMMA = 4  # for a recurrent target, whose scratch must hold one widest round
 KEPT_KV_SHARE = 0.95  # of the KV that the narrow plan leaves for requests
 
 
@@ -49,6 +48,5 @@ def _keeps_kv(wide: PlacedPair, narrow: PlacedPair, has_head: bool) -> bool:
 
 def _keeps_states(wide: PlacedPair, narrow: PlacedPair) -> bool:
     left, had = wide.places[0], narrow.places[0]
-    requests = min(had.state_requests or 1, ENOUGH_REQUESTS)
-    tokens = min(KEPT_KV_SHARE * had.kv_tokens, requests * TOKENS_PER_REQUEST)
-    return (left.state_requests or 1) >= requests and left.kv_tokens >= tokens
+    keeps_requests = (left.state_requests or 1) >= KEPT_REQUEST_SHARE * (had.state_requests or 1)
+    return keeps_requests and left.kv_tokens >= KEPT_KV_SHARE * had.kv_tokens

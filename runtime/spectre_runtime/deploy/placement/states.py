@@ -1,7 +1,8 @@
 """The pool of a recurrent model's states, which limits how many requests it runs at once.
 
 A request needs several slots: its own, and those that hand its state to the prefix cache. A target
-also stores a state for each token of a round, and a drafter keeps checkpoints to roll back to.
+also has scratch, with a state for each token of a pass that verifies drafts. A drafter keeps
+checkpoints to roll back to.
 """
 
 from bisect import bisect_left
@@ -13,6 +14,8 @@ from spectre_runtime.errors import UsageError
 
 MOST_REQUESTS = 256
 TOKENS_PER_REQUEST = 8192  # of KV, which the states of one more request must leave for each
+SCRATCH_SHARE = 0.04  # of the requests' memory, so that the peak load keeps nearly all of it
+HEAD_SCRATCH = 2  # for each request: a head's first draft pays at any load
 CHECKPOINT_SLOTS = 8  # a drafter's, for each request that it drafts for
 LEAST_NATIVE_REQUESTS = 4  # a drafter's own, which are otherwise as many as it drafts for
 
@@ -46,15 +49,39 @@ def with_states(model: Footprint, requests: int, private: bool = False) -> Footp
         rows = slots = asked_slots
         requests = max(asked_slots // 2 // CHECKPOINT_SLOTS, 1)
     running = min(asked_requests or rows, slots // each)  # as SGLang lowers it
-    scratch = (running + 1) * max(model.verify_widths, default=0)
+    scratch = _scratch(model, running) if model.verify_widths else 0
     told = [] if asked_requests else [_REQUESTS, str(running)]
     told += [] if asked_slots else [_SLOTS, str(slots)]
     return replace(
         model.told(*told),
-        state_pool_bytes=(slots + 1 + scratch) * model.state_bytes,  # each has a slot for padding
+        state_pool_bytes=(slots + 1 + scratch) * model.state_bytes,  # one slot is for padding
+        scratch=scratch,
         requests=running if model.verify_widths else requests,
         is_limited_by_flags=bool(asked_slots) or running == asked_requests,
     )
+
+
+def _scratch(model: Footprint, requests: int) -> int:
+    if model.asked_scratch:
+        tokens = model.asked_scratch
+    elif model.head:  # SGLang's own line has one more than its steps
+        tokens = requests * max(model.head.asked_steps or 0, HEAD_SCRATCH)
+    else:
+        kv_bytes = min(TOKENS_PER_REQUEST, model.context) * model.kv_token
+        states = slots_per_request(model) + kv_bytes / model.state_bytes
+        tokens = int(SCRATCH_SHARE * requests * states)
+    widest = max(model.verify_widths)
+    return min(max(tokens, widest), requests * widest)
+
+
+def with_more_scratch(model: Footprint, spare_bytes: float) -> Footprint:
+    """Up to the widest round of every request, unless the user chose its size."""
+    if not (model.scratch and model.requests) or model.asked_scratch:
+        return model
+    lacking = model.requests * max(model.verify_widths) - model.scratch
+    more = max(min(int(spare_bytes / model.state_bytes), lacking), 0)
+    pool_bytes = model.state_pool_bytes + more * model.state_bytes
+    return replace(model, scratch=model.scratch + more, state_pool_bytes=pool_bytes)
 
 
 def slots_per_request(model: Footprint) -> int:
@@ -74,7 +101,13 @@ def state_caution(model: Footprint) -> str | None:
     asked = model.flags.number(_REQUESTS)
     if not (model.verify_widths and model.requests and asked and model.requests < asked):
         return None
+    remedy = "pass on --mamba-ssm-dtype bfloat16, or add memory"
+    if model.is_limited_by_flags:
+        remedy = f"raise {_SLOTS} to {asked * slots_per_request(model)}, or drop it"
+    elif model.asked_scratch or model.head:
+        remedy = f"set --state-scratch below {model.scratch}, {remedy}"
+    plural = "s" * (model.requests > 1)
     return (
-        f"{model.name} has room for the recurrent states of {model.requests} requests, not "
-        f"{asked}. For more, lower --max-gamma, pass on --mamba-ssm-dtype bfloat16, or add memory."
+        f"{model.name} has room for the recurrent states of {model.requests} request{plural}, "
+        f"not {asked}. For more, {remedy}."
     )

@@ -105,11 +105,16 @@ def _prefill_graphs(model: Footprint, options: ServerOptions) -> float:
     return (38 + beyond) * _PER_GRAPH
 
 
+def _graph_batches(model: Footprint, options: ServerOptions, width: int) -> list[int]:
+    offered = options.graph_batches
+    return graph_batches(width, offered, model.scratch) if offered else []
+
+
 def _verify_widths(model: Footprint, tp: int, options: ServerOptions) -> float:
     """Graphs and attention buffers for each width beyond 1, and the logits that all share."""
     total, most_tokens = 0.0, 0
     for width in model.verify_widths:
-        batches = graph_batches(width, options.graph_batches) if options.graph_batches else []
+        batches = _graph_batches(model, options, width)
         graphs, largest = len(batches), max(batches, default=0)
         most_tokens = max(most_tokens, largest * width)
         if width > 1:
@@ -126,7 +131,7 @@ def _head(model: Footprint, head: HeadCheckpoint, tp: int, options: ServerOption
     shape, deepest = model.architecture, min(head.steps, max(model.verify_widths) - 1)
     total, kept_tokens, most_tokens = 0.0, options.chunk, 0
     for width in {*model.verify_widths, deepest + 1}:
-        batches = graph_batches(width, options.graph_batches) if options.graph_batches else []
+        batches = _graph_batches(model, options, width)
         graphs, largest = len(batches), max(batches, default=0)
         steps = width - 1 if 2 < width <= deepest + 1 else 0
         for passes in filter(None, (1, steps)):

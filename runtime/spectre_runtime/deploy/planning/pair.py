@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import metadata
 
 import msgspec
@@ -79,6 +80,7 @@ def place_with_max_gamma(
         widths = graph_widths(max_gamma, gamma)
         arguments, context = settings.target_args, settings.context_length
         sized = footprint(target, device, arguments, context, widths, settings.overlap, head)
+        sized = replace(sized, asked_scratch=settings.state_scratch)
         return _PLACE[device](node, Demand(sized, drafters, settings))
 
     is_recurrent = bool(target.architecture.state)

@@ -119,7 +119,5 @@ def _waits_refused(device: str) -> Iterator[None]:
 
 def _triton_decode_backend(runner: ModelRunner) -> AttentionBackend:
     backend = ATTENTION_BACKENDS["triton"](runner)
-    if (window := runner.sliding_window_size or 0) > 0:
-        # The size counts earlier tokens, but Triton's decoding counts the token itself among them.
-        backend.sliding_window_size = window + 1
+    graphs.widen_triton_window(backend)
     return attn_backend_wrapper(runner, backend)  # adds any recurrent layers

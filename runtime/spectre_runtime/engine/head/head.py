@@ -28,6 +28,7 @@ from spectre_runtime.engine.cpu.weights import optimize
 from spectre_runtime.engine.head.steering import Steering
 from spectre_runtime.engine.noise.host import HostNoise
 from spectre_runtime.engine.passes.graphs import batches_up_to
+from spectre_runtime.engine.passes.pools import scratch_tokens
 from spectre_runtime.engine.startup.fatal import fatal
 from spectre_runtime.engine.target.width_backends import configured_width
 from spectre_runtime.widths import largest_graph_batch
@@ -68,12 +69,12 @@ class Head:
         self._steering = noise and Steering(worker, noise)
         if worker.device == "cpu":
             optimize(worker.draft_runner.model)
-        with batches_up_to(largest_graph_batch(self._widest)):
+        with batches_up_to(largest_graph_batch(self._widest, scratch_tokens())):
             worker.init_cuda_graphs()
         self._remember(self._widest)
         worker.draft_runner.prefill_cuda_graph_runner = None  # captured on the widest's backend
         for width in sorted({*widths, self._max_depth + 1} - {self._widest}, reverse=True):
-            largest = largest_graph_batch(width)
+            largest = largest_graph_batch(width, scratch_tokens())
             with self._scope(), configured_width(width), batches_up_to(largest):
                 self._set_width(width)
                 worker.init_attention_backend()

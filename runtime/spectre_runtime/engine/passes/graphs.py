@@ -9,7 +9,9 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+from spectre_runtime.engine.passes.pools import scratch_tokens
 from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.widths import coarse_batches, flashinfer_workspace, graph_batches
 from spectre_runtime.worker_spec import TargetSpec, current_spec
@@ -25,6 +27,26 @@ def has_graphs(runner: ModelRunner) -> bool:
 def new_backend(runner: ModelRunner) -> AttentionBackend:
     """Of the kind that the runner uses, and sharing the scratch memory of the runner's own."""
     return runner._get_attention_backend(init_new_workspace=False)
+
+
+def widen_triton_window(backend: AttentionBackend) -> None:
+    """A window's size counts earlier tokens, but Triton's decoding counts the token itself too.
+
+    Call it on a backend that will only decode, before its graphs are captured.
+    """
+    backend = getattr(backend, "decode_backend", backend)  # of a pair, or FlashInfer's kernel name
+    if type(backend).__name__ == "TritonAttnBackend" and (backend.sliding_window_size or 0) > 0:
+        backend.sliding_window_size += 1
+
+
+@contextmanager
+def without_speculation(owner: Any) -> Iterator[None]:
+    """A model runner or a pool configurator does meanwhile what it would in plain SGLang."""
+    algorithm, owner.spec_algorithm = owner.spec_algorithm, SpeculativeAlgorithm.NONE
+    try:
+        yield
+    finally:
+        owner.spec_algorithm = algorithm
 
 
 def capture(
@@ -56,11 +78,13 @@ def _fewer_batch_sizes(
     sizes, compiled = original(runner, captured_req_width, **options)
     sizes = _within_workspace(runner, captured_req_width, sizes)
     is_target = isinstance(current_spec(), TargetSpec)
-    if is_target and get_exec().graph.disable_cuda_graph_padding:
-        return sizes, compiled
-    if _max_batch_size is not None:
+    if (scratch := scratch_tokens()) and _verifies(runner):
+        most = scratch // captured_req_width
+        sizes = [size for size in sizes if size <= most] or [most]
+    is_padded = not (is_target and get_exec().graph.disable_cuda_graph_padding)
+    if is_padded and _max_batch_size is not None:
         sizes = coarse_batches([size for size in sizes if size <= _max_batch_size] or sizes[:1])
-    elif is_target:
+    elif is_padded and is_target:
         sizes = graph_batches(captured_req_width, sizes)
     return sizes, [size for size in compiled if size in sizes]
 
@@ -76,6 +100,10 @@ def _within_workspace(runner: ModelRunner, width: int, sizes: list[int]) -> list
     shape = config.num_attention_heads // tp, config.get_num_kv_heads(tp), config.v_head_dim
     room = envs.SGLANG_FLASHINFER_WORKSPACE_SIZE.get()
     return [size for size in sizes if flashinfer_workspace(size, width, *shape) < room] or sizes[:1]
+
+
+def _verifies(runner: ModelRunner) -> bool:
+    return runner.spec_algorithm.is_speculative() and not runner.is_draft_worker
 
 
 HOOKS: Hooks = {Seam.GRAPH_BATCH_SIZES: _fewer_batch_sizes}

@@ -6,6 +6,8 @@ from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
 from sglang.srt.model_executor.model_runner import ModelRunner
 
+from spectre_runtime.worker_spec import TargetSpec, current_spec
+
 
 def kv_tokens_in_use(scheduler: Scheduler) -> int:
     """In layers with full attention, and not counting the prefix cache, which can be evicted."""
@@ -18,6 +20,11 @@ def kv_tokens_in_use(scheduler: Scheduler) -> int:
 def is_recurrent(config: ModelConfig) -> bool:
     """Whether the model has linear attention or Mamba layers."""
     return mambaish_config(config) is not None
+
+
+def scratch_tokens() -> int:
+    """The most that this process verifies in a pass, if it is a recurrent target. Else 0."""
+    return spec.state_scratch if isinstance(spec := current_spec(), TargetSpec) else 0
 
 
 def state_table(runner: ModelRunner) -> HybridReqToTokenPool | None:

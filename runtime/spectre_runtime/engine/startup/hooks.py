@@ -15,11 +15,13 @@ from spectre_runtime.engine.target import (
     autotune,
     late_drafts,
     media,
+    recurrent,
     replicas,
     reply_counts,
     reserved_kv,
     serving_stats,
     shared_noise,
+    state_scratch,
     stops,
 )
 from spectre_runtime.engine.target import hooks as target
@@ -42,6 +44,8 @@ def install(spec: WorkerSpec) -> None:
         groups += [target.HOOKS, late_drafts.HOOKS, reserved_kv.HOOKS, stops.HOOKS, autotune.HOOKS]
         groups += [adapters.HOOKS, media.HOOKS, reply_counts.HOOKS, streams.HOOKS]
         groups += [serving_stats.HOOKS, shared_noise.HOOKS]
+    if isinstance(spec, TargetSpec) and spec.state_scratch:
+        groups += [recurrent.HOOKS, state_scratch.HOOKS]
     if isinstance(spec, TargetSpec) and spec.head:
         # Only here, since SGLang's draft worker takes long to import.
         from spectre_runtime.engine.cpu import head as cpu_head

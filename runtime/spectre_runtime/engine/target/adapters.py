@@ -50,9 +50,9 @@ def _prepare(original: Callable[..., None], manager: LoRAManager, batch: Forward
         adapter = next(iter(manager.lora_refs), None)
         manager.fetch_new_loras({adapter})
         batch.lora_ids = [adapter] * batch.batch_size
-    if batch.forward_mode.is_target_verify() and (
-        routing := _routing_by_width.get(batch.spec_info.draft_token_num)
-    ):
+    mode = batch.forward_mode
+    width = batch.spec_info.draft_token_num if mode.is_target_verify() else int(mode.is_decode())
+    if routing := _routing_by_width.get(width):
         manager.max_bs_in_decode_cuda_graph = routing.max_batch_size
         vars(manager.lora_backend).update(routing.buffers)
     original(manager, batch)

@@ -37,10 +37,11 @@ class SpectreAlgorithm(CustomSpecAlgo):
         return FutureMap(device, self, req_to_token_pool, **needs)
 
 
-def reads_hidden_states() -> bool:
-    """A trained head does. A model of its own, as with STANDALONE, does not."""
+def hidden_mode() -> CaptureHiddenMode:
+    """A trained head reads hidden states. A model of its own, as with STANDALONE, does not."""
     head = spec.head if isinstance(spec := current_spec(), TargetSpec) else None
-    return head is not None and head.algorithm != "STANDALONE"
+    is_read = head is not None and head.algorithm != "STANDALONE"
+    return CaptureHiddenMode.FULL if is_read else CaptureHiddenMode.NULL
 
 
 class ChainVerifyInput(DFlashVerifyInput):
@@ -53,8 +54,7 @@ class ChainVerifyInput(DFlashVerifyInput):
         positions: torch.Tensor | None = None,
         widths: list[int] | None = None,
     ) -> None:
-        captured = CaptureHiddenMode.FULL if reads_hidden_states() else CaptureHiddenMode.NULL
-        super().__init__(tokens, positions, width, capture_hidden_mode=captured)
+        super().__init__(tokens, positions, width, capture_hidden_mode=hidden_mode())
         self.widths = widths  # each request's own, on a backend that allows it
 
 

@@ -15,9 +15,10 @@ from sglang.srt.runtime_context import get_spec
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+from spectre_runtime.engine.passes.graphs import without_speculation
 from spectre_runtime.engine.seams import Hooks, Seam
 from spectre_runtime.engine.startup.arguments import ALGORITHM
-from spectre_runtime.engine.target.algorithm import ChainVerifyInput, SpectreAlgorithm
+from spectre_runtime.engine.target.algorithm import ChainVerifyInput, SpectreAlgorithm, hidden_mode
 from spectre_runtime.engine.target.reply_counts import count_drafts
 from spectre_runtime.engine.target.scheduler_bridge import SchedulerBridge
 from spectre_runtime.engine.target.stops import check_token_by_token
@@ -102,9 +103,11 @@ def _log_true_accept_rate(
 
 def _logits_rows_for_every_width(original: Callable[..., int], runner: ModelRunner) -> int:
     """A narrower width's largest graph may hold more tokens than the widest's."""
+    with without_speculation(runner):
+        plain = max(get_batch_sizes_to_capture(runner)[0])
     widths = range(1, get_spec().speculative_num_draft_tokens)
     rows = (width * max(get_batch_sizes_to_capture(runner, width)[0]) for width in widths)
-    return max(original(runner), *rows)
+    return max(original(runner), plain, *rows)
 
 
 def _copy_without_penalizers(_: Callable[..., Any], info: SamplingBatchInfo) -> SamplingBatchInfo:
@@ -115,18 +118,21 @@ def _copy_without_penalizers(_: Callable[..., Any], info: SamplingBatchInfo) -> 
 
 def _captured_input(
     _: Callable[..., Any], graphs: DecodeCudaGraphRunner, num_tokens: int
-) -> ChainVerifyInput:
-    return ChainVerifyInput(graphs.captured_req_width)
+) -> ChainVerifyInput | None:
+    if graphs.capture_forward_mode.is_target_verify():
+        return ChainVerifyInput(graphs.captured_req_width)
+    graphs.capture_hidden_mode = max(graphs.capture_hidden_mode, hidden_mode())
+    return None
 
 
 def _warmup_input(
     _: Callable[..., Any],
-    spec_algorithm: object,
+    spec_algorithm: SpeculativeAlgorithm,
     custom_mask: object,
     num_tokens_per_req: int,
     is_draft_worker: bool,
-) -> ChainVerifyInput:
-    return ChainVerifyInput(num_tokens_per_req)
+) -> ChainVerifyInput | None:
+    return None if spec_algorithm.is_none() else ChainVerifyInput(num_tokens_per_req)
 
 
 HOOKS: Hooks = {

@@ -46,4 +46,17 @@ def _chain_positions(
     forward_batch.mrope_positions = positions.to(torch.int64).repeat(3, 1)
 
 
-HOOKS: Hooks = {Seam.VERIFY_MROPE_POSITIONS: _chain_positions}
+def _decode_positions(
+    original: Callable[..., None],
+    forward_batch: ForwardBatch,
+    runner: ModelRunner,
+    batch: ScheduleBatch,
+) -> None:
+    """SGLang's own version needs the lengths on the host."""
+    _chain_positions(original, forward_batch, runner, batch, forward_batch.positions)
+
+
+HOOKS: Hooks = {
+    Seam.VERIFY_MROPE_POSITIONS: _chain_positions,
+    Seam.DECODE_MROPE_POSITIONS: _decode_positions,
+}

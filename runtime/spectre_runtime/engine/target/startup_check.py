@@ -1,10 +1,11 @@
 """Checks at start-up that verification is right on this hardware, and times its passes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import cycle, islice
+from functools import partial
+from itertools import cycle, islice, takewhile
 from random import Random
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import torch
 from msgspec.structs import replace
@@ -34,6 +35,8 @@ _CHECKED_BATCH_SIZE = 3  # graphs pad it
 _LONGEST_TIMED_PASS_S = 1.2
 _TIMING_BUDGET_S = 0.05  # for each size: quick passes are repeated, and the best counts
 
+T = TypeVar("T")
+
 
 def run_startup_checks(
     worker: TpModelWorker,
@@ -46,15 +49,20 @@ def run_startup_checks(
 
     Returns the costs, whether passes may be prepared before their drafts, and the fallbacks.
     """
-    runner, fallbacks = worker.model_runner, list[str]()
+    runner, fallbacks = worker.model_runner, backends.fallbacks
     if reason := model_refusal(runner.model_config, spec.model):
         fatal(reason)
     # Saved costs show that this setup has passed. A GPU's graphs are new at every start, and
     # timing its passes takes seconds and warms them.
     if spec.costs is not None and runner.device == "cpu" and not has_graphs(runner):
         return spec.costs, False, fallbacks
-    if width := width_with_wrong_window(worker, backends, verify):
-        _refuse_backend(f"width {width} sees other keys than the model's window holds,")
+
+    def window_fault(widths: Sequence[int]) -> str | None:
+        width = width_with_wrong_window(worker, backends, verify, widths)
+        return f"width {width} sees other keys than the model's window holds" if width else None
+
+    if fault := _first_fault(backends, window_fault):
+        _refuse_backend(fault)
 
     @contextmanager
     def checked(min_length: int) -> Iterator[StartupCheck]:
@@ -66,20 +74,37 @@ def run_startup_checks(
         with ScratchSequence(worker, verify, length) as sequence:
             sequence.prefill(tokens[:prefix_len])
             check = StartupCheck(sequence, backends, prefix_len, tokens[prefix_len:])
-            check.check_verification()
+            if fault := _first_fault(backends, check.logits_fault):
+                _refuse_backend(fault)
             yield check
 
     if window := _window_that_fits_twice(worker, backends.widths[-1]):
         with checked(2 * window):  # a chain that has a whole window behind its own
             pass
     with checked(_MIN_LENGTH) as check:
-        if states:
-            check.check_rollback(states)
+        if states and (fault := _first_fault(backends, partial(check.rollback_fault, states))):
+            fatal(
+                f"{fault}. "
+                "Try --target-args '--linear-attn-decode-backend triton --disable-cuda-graph'."
+            )
         if has_graphs(runner) and spec.fast_paths:
             with or_fall_back(fallbacks, "passes are prepared after their drafts arrive"):
                 check.check_late_drafts()
         costs = replace(spec.costs or Costs(verify_ms={}), verify_ms=check.time_passes())
     return costs, check.prepares_ahead, fallbacks
+
+
+def _first_fault(
+    backends: WidthBackends, find: Callable[[Sequence[int]], str | None]
+) -> str | None:
+    """At any width. A decode pass that is at fault is replaced, where it can be."""
+    if backends.can_fall_back and backends.decodes(1):
+        with backends.or_stop_decoding():
+            if fault := _from_first_rank(find([1])):
+                raise RuntimeError(fault)
+    # A ragged backend has one path for narrow passes and one for wide ones.
+    widths = sorted({1, 2, backends.widths[-1]}) if backends.ragged else backends.widths
+    return find(widths[1:] if backends.can_fall_back and backends.decodes(1) else widths)
 
 
 class StartupCheck:
@@ -90,27 +115,24 @@ class StartupCheck:
     ) -> None:
         self._sequence, self._backends, self._runner = sequence, backends, sequence.runner
         self._prefix_len, self._chain = prefix_len, chain
-        self._several = min(_CHECKED_BATCH_SIZE, self._runner.max_running_requests)
+        self._expected_logits: dict[int, torch.Tensor] = {}  # after so many tokens of the chain
         self.prepares_ahead = False  # until `check_late_drafts` has passed
 
-    def check_verification(self) -> None:
-        """Verification at each width against SGLang's ordinary pass over the same tokens."""
-        backends = self._backends
-        # A ragged backend has one path for narrow passes and one for wide ones.
-        tried = {2, backends.widths[-1]} if backends.ragged else backends.widths
-        self._expected_logits = {end: self._ordinary_logits(end) for end in sorted({1, *tried})}
-        for width in tried:
+    def logits_fault(self, widths: Sequence[int]) -> str | None:
+        """Each width's pass against SGLang's prefill of the same tokens."""
+        for end in {1, *widths} - {*self._expected_logits}:
+            self._expected_logits[end] = self._ordinary_logits(end)
+        for width in widths:
             if figures := mismatch(self._runner, self._max_error(width, ahead=False)):
-                _refuse_backend(f"width {width} disagrees with ordinary decoding", f" {figures}")
+                return f"width {width} disagrees with ordinary decoding {figures}"
+        return None
 
-    def check_rollback(self, states: RecurrentStates) -> None:
+    def rollback_fault(self, states: RecurrentStates, widths: Sequence[int]) -> str | None:
         """The token after a run that was cut short must see the state at the run's end."""
-        runner, sequence, count = self._runner, self._sequence, self._several
-        # Where a verification keeps the state after each position.
-        scratch = getattr(runner.req_to_token_pool.mamba_pool.mamba_cache, "intermediate_ssm", None)
-        scratch = torch.empty(0) if scratch is None else scratch[:, :count]
-        for width in self._backends.widths:
-            accepted = max(1, width // 2)
+        runner, sequence = self._runner, self._sequence
+        scratch = runner.req_to_token_pool.mamba_pool.mamba_cache.intermediate_ssm
+        for width in widths:
+            accepted, count = max(1, width // 2), self._several(width)
             expected = self._ordinary_logits(accepted + 1)
             sequence.rewind(count)
             # Or a kernel that writes to the wrong place would find an earlier pass's right state.
@@ -122,13 +144,11 @@ class StartupCheck:
             )
             scratch.zero_()
             if figures := mismatch(runner, float((logits - expected).std() / expected.std())):
-                fatal(
-                    f"the recurrent state is wrong after a rollback at width {width} {figures}. "
-                    "Try --target-args '--linear-attn-decode-backend triton --disable-cuda-graph'."
-                )
+                return f"the recurrent state is wrong after a rollback at width {width} {figures}"
+        return None
 
     def check_late_drafts(self) -> None:
-        """The same for passes prepared before their drafts. Call after `check_verification`."""
+        """The same for passes prepared before their drafts. Call after `logits_fault`."""
         for width in self._backends.widths[1:]:
             error = _from_first_rank(self._max_error(width, ahead=True))
             if figures := mismatch(self._runner, error):
@@ -140,7 +160,7 @@ class StartupCheck:
         timings, on_cpu = {}, self._runner.device == "cpu" and not has_graphs(self._runner)
         for size in TIMED_PASS_SIZES:
             lengths = self._chain_lengths(size)
-            if len(lengths) > self._runner.max_running_requests:
+            if not self._can_run(lengths[0], len(lengths)):
                 continue
             samples: list[float] = []
             while len(samples) < 3 and sum(samples) < _TIMING_BUDGET_S:
@@ -153,10 +173,10 @@ class StartupCheck:
         return {size: min(ms for n, ms in timings.items() if n >= size) for size in timings}
 
     def _chain_lengths(self, size: int) -> list[int]:
-        widths = self._backends.widths
+        widths, widths_for = self._backends.widths, self._backends.widths_for
         if self._backends.ragged:
             return [min(widths[-1], size - done) for done in range(0, size, widths[-1])]
-        width = max(width for width in widths if size % width == 0)
+        width = max(w for w in widths if size % w == 0 and w in widths_for(size // w))
         return [width] * (size // width)
 
     def _pass_seconds(self, lengths: list[int]) -> float:
@@ -188,13 +208,21 @@ class StartupCheck:
         return float(torch.cat(errors).max())
 
     def _checked_batch_sizes(self, width: int, ahead: bool) -> list[int]:
-        """One request, a batch that graphs pad, and at one width a batch too large for them."""
-        backends = self._backends
-        counts = [1, self._several] if backends.has_graph(width, self._several) else [1]
-        if not ahead and has_graphs(self._runner) and width == backends.widths[-2]:
-            sizes = range(2, self._runner.max_running_requests + 1)
+        """One request, a batch that graphs pad, and at two widths a batch too large for them."""
+        backends, several = self._backends, self._several(width)
+        counts = [1, several] if backends.has_graph(width, several) else [1]
+        if not ahead and has_graphs(self._runner) and width in (1, backends.widths[-2]):
+            sizes = takewhile(
+                partial(self._can_run, width), range(2, self._runner.max_running_requests + 1)
+            )
             counts.extend(islice((n for n in sizes if not backends.has_graph(width, n)), 1))
         return counts
+
+    def _several(self, width: int) -> int:
+        return max(n for n in range(1, _CHECKED_BATCH_SIZE + 1) if self._can_run(width, n))
+
+    def _can_run(self, width: int, count: int) -> bool:
+        return count <= self._runner.max_running_requests and self._backends.holds(width, count)
 
 
 def _window_that_fits_twice(worker: TpModelWorker, width: int) -> int:
@@ -206,14 +234,14 @@ def _window_that_fits_twice(worker: TpModelWorker, width: int) -> int:
     return window if fits and (runner.device != "cpu" or window <= _MAX_CPU_WINDOW) else 0
 
 
-def _refuse_backend(fault: str, figures: str = "") -> NoReturn:
+def _refuse_backend(fault: str) -> NoReturn:
     backend = get_exec().kernel.attention_backend
     other = "flashinfer" if backend == "triton" else "triton"
     fatal(
-        f"verification at {fault} on the {backend} attention backend{figures}. "
+        f"on the {backend} attention backend, verification at {fault}. "
         f"Try --target-args '--attention-backend {other}' or --target-args '--disable-cuda-graph'."
     )
 
 
-def _from_first_rank(value: float) -> float:
+def _from_first_rank(value: T) -> T:
     return get_parallel().tp_group.broadcast_object(value, src=0)

@@ -1,7 +1,11 @@
-"""The verification pass: each request's last token and its drafts, in one forward pass."""
+"""The verification pass: each request's last token and its drafts, in one forward pass.
+
+With no drafts it is SGLang's decode pass, whose kernels split long contexts and copy no state.
+"""
 
 from array import array
 from collections.abc import Callable
+from copy import copy
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,9 +15,10 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.tp_worker import TpModelWorker
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.runtime_context import get_exec, mamba_track_grid
 
 from spectre_runtime.engine.passes.device import Stopwatch, cells_of, host_buffer, to_device
-from spectre_runtime.engine.target.algorithm import ChainVerifyInput
+from spectre_runtime.engine.target.algorithm import ChainVerifyInput, hidden_mode
 from spectre_runtime.engine.target.late_drafts import before_replay
 from spectre_runtime.engine.target.width_backends import WidthBackends
 from spectre_runtime.spec.sources.base import ON_DEVICE
@@ -106,6 +111,8 @@ class VerifyPass:
         are a prefix of the chain, so nothing has to move afterwards.
         """
         width = chains.shape[1]
+        if self._backends.decodes(width):
+            return self._decode(batch, chains[:, 0])
         positions = batch.seq_lens[:, None] + torch.arange(width, device=self._device)
         table = batch.req_to_token_pool.req_to_token
         slots = table[batch.req_pool_indices[:, None], positions].long()
@@ -131,6 +138,35 @@ class VerifyPass:
             _restore_padding(result.logits_output, lengths, width)
             batch.out_cache_loc = inputs[2].flatten()
         return result
+
+    def _decode(self, batch: ScheduleBatch, tokens: torch.Tensor) -> GenerationBatchResult:
+        """A decode pass's lengths count its token, and a round's do not, so it runs on a copy."""
+        table = batch.req_to_token_pool.req_to_token
+        batch.out_cache_loc = table[batch.req_pool_indices, batch.seq_lens].long()
+        step = copy(batch)
+        step.forward_mode, step.input_ids, step.spec_info = ForwardMode.DECODE, tokens, None
+        # Under overlap, a request that has filled its context passes through one more round.
+        step.seq_lens = batch.seq_lens.clamp(max=self._last_position) + 1
+        if batch.seq_lens_cpu is not None:
+            step.seq_lens_cpu = batch.seq_lens_cpu.clamp(max=self._last_position) + 1
+        step.seq_lens_sum = None
+        if get_exec().mamba.enable_mamba_extra_buffer:
+            _mark_checkpoints(step)
+        with self._backends.use(1):
+            return self._worker.forward_batch_generation(
+                step, is_verify=True, capture_hidden_mode=hidden_mode() or None
+            )
+
+
+def _mark_checkpoints(step: ScheduleBatch) -> None:
+    """The rows whose new recurrent state the pass copies for the prefix cache."""
+    if step.mamba_track_indices is None:  # a private batch, for which a graph would keep the last's
+        step.mamba_track_indices = torch.zeros_like(step.seq_lens)
+        step.mamba_track_mask = step.mamba_track_indices.bool()
+        return
+    is_due = step.seq_lens % mamba_track_grid(step.tree_cache.page_size) == 0
+    # A request that has ended meanwhile has slot -1, which decode kernels would write to.
+    step.mamba_track_mask = is_due & (step.mamba_track_indices >= 0)
 
 
 def _flat(drafts: list[list[int]], length: int, padding: int) -> list[int]:

@@ -5,7 +5,7 @@ value at position 0, and the pass runs with and without it. The values that the 
 then differ at exactly the positions that saw it, also when the pass is a graph's replay.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -56,7 +56,7 @@ class _MarkedKey:
 
 
 def width_with_wrong_window(
-    worker: TpModelWorker, backends: WidthBackends, verify: VerifyPass
+    worker: TpModelWorker, backends: WidthBackends, verify: VerifyPass, widths: Sequence[int]
 ) -> int | None:
     """Call before any other pass. It is skipped where no request can outgrow the window."""
     runner, (_, allocator) = worker.model_runner, worker.get_memory_pool()
@@ -83,8 +83,7 @@ def width_with_wrong_window(
         ordinary = key.seen_by(partial(sequence.extend, last, chain[:2]), last, 2)
         if ordinary[1] and pair[0].use_irope:
             return None  # this backend has no chunks, in plain SGLang either
-        widest = backends.widths[-1]
-        for width in (1, 2, widest) if backends.ragged else backends.widths:
+        for width in widths:
             inside, outside = verified(last, width), verified(last + 1, width)
             if any(inside[1:] + outside) or (ordinary[0] and not inside[0]):
                 return width

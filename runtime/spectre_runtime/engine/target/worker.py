@@ -9,9 +9,8 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.tp_worker import TpModelWorker
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode
 from sglang.srt.model_executor.model_runner import ModelRunner
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_context, get_parallel
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.eagle_info import EagleDraftInput
 from sglang.srt.speculative.spec_utils import (
@@ -25,8 +24,8 @@ from spectre_runtime.engine.passes.device import Stopwatch, describe_device
 from spectre_runtime.engine.passes.graphs import has_graphs
 from spectre_runtime.engine.passes.pools import is_recurrent
 from spectre_runtime.engine.startup.hook_registry import install_hooks
-from spectre_runtime.engine.target import flashinfer_window, recurrent
-from spectre_runtime.engine.target.algorithm import NextRoundInput, reads_hidden_states
+from spectre_runtime.engine.target import flashinfer_window
+from spectre_runtime.engine.target.algorithm import NextRoundInput, hidden_mode
 from spectre_runtime.engine.target.host_seq_lens import HostSeqLens
 from spectre_runtime.engine.target.late_drafts import before_replay
 from spectre_runtime.engine.target.penalties import RunningPenalties
@@ -64,9 +63,7 @@ class SpeculativeWorker(BaseSpecWorker):
         self._host_seq_lens: HostSeqLens | None = None
         self._prepares_ahead = False
         self.max_width = 1  # for which the batch has KV slots
-        self._states: RecurrentStates | None = None
-        if is_recurrent(self.model_runner.model_config):
-            install_hooks(recurrent.HOOKS)  # only here, since their modules take long to import
+        self.states: RecurrentStates | None = None
         if self._device == "cuda" and self.model_runner.sliding_window_size is not None:
             install_hooks(flashinfer_window.HOOKS)
         self.bridge: SchedulerBridge | None = None  # on rank 0 alone
@@ -98,7 +95,7 @@ class SpeculativeWorker(BaseSpecWorker):
             self._head.build(self._backends.widths, noise)
         self._verify = VerifyPass(self.target_worker, self._backends)
         if is_recurrent(self.model_runner.model_config):
-            self._states = RecurrentStates(self.target_worker, self._backends)
+            self.states = RecurrentStates(self.target_worker, self._backends)
 
     @torch.no_grad()
     def start(self, scheduler: Scheduler) -> None:
@@ -107,8 +104,11 @@ class SpeculativeWorker(BaseSpecWorker):
         if scheduler.enable_overlap and decide_needs_cpu_seq_lens(attention):
             self._host_seq_lens = HostSeqLens(self._device)
         costs, self._prepares_ahead, fallbacks = run_startup_checks(
-            self.target_worker, backends, self._verify, self._states, spec
+            self.target_worker, backends, self._verify, self.states, spec
         )
+        if not backends.holds(1, get_parallel().pp_max_micro_batch_size):
+            # Plain rounds verify, so admission must keep to the scratch. This is what it reads.
+            get_context().override("spectre.scratch", pp_max_micro_batch_size=spec.state_scratch)
         if self._ranks.rank_in_group == 0:
             capabilities = TargetCapabilities(
                 describe_device(spec.device),
@@ -125,7 +125,7 @@ class SpeculativeWorker(BaseSpecWorker):
     def next_widths(self, batch_size: int) -> list[int]:
         """Those that the next round may want, in rising order."""
         widest = self._from_first_rank(self.bridge and self.bridge.widest_wanted(batch_size))
-        return [width for width in self._backends.widths if width <= widest]
+        return [width for width in self._backends.widths_for(batch_size) if width <= widest]
 
     def forward_batch_generation(
         self,
@@ -148,7 +148,7 @@ class SpeculativeWorker(BaseSpecWorker):
             self._host_seq_lens.prefilled(batch)
         result = self.target_worker.forward_batch_generation(
             batch,
-            capture_hidden_mode=CaptureHiddenMode.FULL if reads_hidden_states() else None,
+            capture_hidden_mode=hidden_mode() or None,
             return_kv_loc_plan=self._head is not None,
         )
         tokens = self._ranks.broadcast(result.next_token_ids, src=0)
@@ -175,7 +175,7 @@ class SpeculativeWorker(BaseSpecWorker):
             drafting.stop()
         # A grammar's masks are built on the host, while the pass runs.
         seen = on_device.tolist() if on_device is not None and batch.has_grammar else None
-        if self._states:
+        if self.states:
             prepare_mamba_track_for_verify(batch)
         if drafts is None:
             launched = self._verify.launch_ahead(
@@ -197,8 +197,8 @@ class SpeculativeWorker(BaseSpecWorker):
         result.next_draft_input = next_input(bonus_tokens=bonus_tokens)
         if self._host_seq_lens:
             self._host_seq_lens.verified(batch, width == 1 and not self._head, result.new_seq_lens)
-        if self._states:
-            self._states.commit(batch, result.accept_lens, width)
+        if self.states:
+            self.states.commit(batch, result.accept_lens, width)
         publish(result.new_seq_lens)
         if self._head:
             self._head.extend(batch, result)

@@ -10,21 +10,35 @@ from spectre_runtime.spec.round import Round
 _SURPRISE = 1.5  # a round this much slower than foreseen outdates the estimates at once
 _UNUSED_FADE = 0.995  # so that a kind of round that the host once held up is tried again
 _LARGE_BATCH = 16  # below it, the host takes about as long in any kind of round
+_IMPOSSIBLE_S = 1e6  # finite, since forecasts subtract costs
 
 
 class PassCosts(VerifyCosts):
-    def __init__(self, verify_ms: Mapping[int, float], widths: Sequence[int], ragged: bool) -> None:
-        """`ragged`: each request in a pass may have its own width, so padding costs nothing."""
+    def __init__(
+        self, verify_ms: Mapping[int, float], widths: Sequence[int], ragged: bool, scratch: int = 0
+    ) -> None:
+        """`ragged`: each request in a pass may have its own width, so padding costs nothing.
+
+        A recurrent target verifies at most `scratch` tokens.
+        """
         super().__init__({size: ms / 1e3 for size, ms in verify_ms.items()})
         self.verify_ms = verify_ms
         self.widths = widths
         self.is_ragged = ragged
         self.surprises = 0
         self._overheads: dict[tuple[bool, int], Average] = {}
+        self._scratch = scratch
 
     def for_batch(self, batch: int, context: int) -> PassCost:
         sizes = self.curve.sizes if self.is_ragged else ()
-        return PassCost(batch=batch, verify=self.at(batch, context), pass_sizes=sizes)
+        seconds, most = self.at(batch, context), max(self._scratch, batch)
+
+        def within_scratch(tokens: float) -> float:
+            """A larger pass is never timed, so it would always look worth trying."""
+            return seconds(tokens) if round(tokens) <= most else _IMPOSSIBLE_S
+
+        verify = within_scratch if self._scratch else seconds
+        return PassCost(batch=batch, verify=verify, pass_sizes=sizes)
 
     def width_for(self, tokens: int) -> int:
         return next(width for width in self.widths if width >= tokens)
