@@ -10,12 +10,14 @@ from collections.abc import Sequence
 from operator import add
 
 import torch
+from sglang.kernels.ops.mamba.mamba_state_scatter_triton import track_mamba_states_all_layers
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
 
 from spectre_runtime.engine.drafter.kv import DraftKvCache, KvSequence, forward_stream
 from spectre_runtime.engine.passes.device import to_device
+from spectre_runtime.engine.passes.graphs import has_graphs
 
 CHECKPOINTS = 8
 
@@ -34,6 +36,7 @@ class RecurrentDraftCache(DraftKvCache):
         # The most that SGLang takes for one running request, its cached checkpoints included.
         self._slots_per_row = self._runner.kv_cache_configurator._calculate_mamba_ratio()
         self._spare_slots = table.mamba_pool.size - self._slots_per_row * table.size
+        self._has_triton = self._device != "cpu" or has_graphs(self._runner)
         self._blocked_rows: list[int] = []
         self.max_held_rows = max(self.max_held_rows, self._rows_for(1))
 
@@ -77,7 +80,7 @@ class RecurrentDraftCache(DraftKvCache):
 
     def before_step(self, rows: torch.Tensor, positions: torch.Tensor) -> None:
         following = self._rings[rows, (positions + 1) % CHECKPOINTS]
-        self._table.mamba_pool.copy_from(self._rings[rows, positions % CHECKPOINTS], following)
+        self._copy(self._rings[rows, positions % CHECKPOINTS], following)
         mapping = self._table.req_index_to_mamba_index_mapping
         mapping[rows] = following.to(mapping.dtype)
 
@@ -102,9 +105,22 @@ class RecurrentDraftCache(DraftKvCache):
             for row, *span in zip(rows, cached_lens, lengths, strict=True)
         ]
         on_device, sources, copies = to_device(list(zip(*moves, strict=True)), self._device)
-        self._table.mamba_pool.copy_from(sources, copies)
+        self._copy(sources, copies)
         mapping = self._table.req_index_to_mamba_index_mapping
         mapping[on_device] = copies.to(mapping.dtype)
+
+    def _copy(self, sources: torch.Tensor, copies: torch.Tensor) -> None:
+        """From slot to slot. SGLang's `copy_from` would gather them all into a temporary first."""
+        states = self._table.mamba_pool.mamba_cache
+        if self._has_triton:
+            (conv,), differs = states.conv, sources != copies
+            track_mamba_states_all_layers(
+                conv, states.temporal, sources, differs, copies, len(sources)
+            )
+            return
+        for source, copy in zip(sources.tolist(), copies.tolist(), strict=True):
+            for pool in (*states.conv, states.temporal):
+                pool[:, copy] = pool[:, source]
 
     def _rows_for(self, sequences: int) -> int:
         """SGLang admits a request for each free row, and fails if it then finds no state slots."""
