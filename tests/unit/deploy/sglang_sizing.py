@@ -45,6 +45,7 @@ from spectre_runtime.engine.head.hooks import HOOKS as HEAD_HOOKS
 from spectre_runtime.engine.queries.inspection import sglang_parser
 from spectre_runtime.engine.queries.model_config import _StoredModelConfig
 from spectre_runtime.engine.seams import Seam
+from spectre_runtime.engine.target import state_scratch
 from spectre_runtime.engine.target.hooks import register
 from spectre_runtime.widths import graph_batches
 
@@ -71,10 +72,13 @@ class Sized(NamedTuple):
     buffers: int  # bytes of the request table, and of the graphs' logits and attention
 
 
-def sized_by_sglang(words, gpu, weights, taken=0, widths=(), with_head_hooks=False):
-    """`weights` are each rank's bytes, and other processes hold `taken` more."""
+def sized_by_sglang(words, gpu, weights, taken=0, widths=(), spec=None):
+    """`weights` are each rank's bytes, and other processes hold `taken` more.
+
+    With a target's `spec`, spectre's hooks for sizing are in place.
+    """
     before_load = (gpu.free - CUDA_CONTEXT_BYTES - taken) / GIB
-    with _on(gpu, before_load - weights / GIB, with_head_hooks):
+    with _on(gpu, before_load - weights / GIB, spec):
         arguments = ServerArgs.from_cli_args(_PARSER.parse_args([*words, "--device", "cuda"]))
         with use_context(create_context(arguments, role="scheduler", ranks=SpawnRanks(0))):
             get_parallel().override_permanently(world_group=SimpleNamespace(cpu_group=None))
@@ -87,7 +91,7 @@ def sized_by_sglang(words, gpu, weights, taken=0, widths=(), with_head_hooks=Fal
 
 
 @contextmanager
-def _on(gpu, free_gib, with_head_hooks):
+def _on(gpu, free_gib, spec):
     major = gpu.capability // 10
     facts = dict.fromkeys(("is_sm90", "is_hopper_with_cuda_12_3"), major == 9)
     facts |= dict.fromkeys(("is_sm100", "is_sm100_or_sm110", "is_blackwell"), major == 10)
@@ -108,7 +112,16 @@ def _on(gpu, free_gib, with_head_hooks):
             stack.enter_context(patch.object(owner, name, return_value=answer))
         as_stored = _StoredModelConfig._verify_quantization  # a CPU knows fewer methods
         stack.enter_context(patch.object(ModelConfig, "_verify_quantization", as_stored))
-        if with_head_hooks:
+        if tokens := getattr(spec, "state_scratch", 0):
+            sizer = pools.KVCacheConfigurator
+            states = partial(
+                state_scratch.HOOKS[Seam.SIZE_STATE_POOL], sizer._handle_max_mamba_cache
+            )
+            stack.enter_context(patch.object(state_scratch, "scratch_tokens", return_value=tokens))
+            stack.enter_context(
+                patch.object(sizer, "_handle_max_mamba_cache", lambda *args: states(*args))
+            )
+        if getattr(spec, "head", None):
             resolve = partial(
                 HEAD_HOOKS[Seam.RESOLVE_HEAD_ARGUMENTS], speculative_hook._handle_eagle_family
             )

@@ -51,6 +51,11 @@ def test_qwen3_32b_on_one_h200_keeps_most_of_plain_sglangs_kv(
     assert (bool(result["plan"]["head"]), places(result)[0]["arguments"]) == (has_head, [])
 
 
+def test_qwen3_5_on_one_h200_runs_nearly_plain_sglangs_requests(dry_run):
+    capacity = dry_run("--target Qwen3.5-27B --no-draft", "1xH200")["capacity"]
+    assert capacity["requests"] >= 0.95 * capacity["plain_requests"] > 50
+
+
 def test_a_private_drafter_keeps_one_context_and_all_of_it_is_for_drafts(dry_run):
     result = dry_run(NAMED, "1xH200")
     assert (places(result)[1]["kv_tokens"], drafts_share(result)) == (40960, 1)

@@ -16,7 +16,8 @@ NODE = gpu_node(2)
 @pytest.mark.parametrize("window", [40960, 262144])
 def test_a_window_that_holds_the_whole_context_is_full_attention(plan, window):
     drafter = plan(NODE, drafts=[QWEN3_06B | {"sliding_window": window}]).workers[1]
-    assert drafter.placement.arguments == ()
+    without_one = plan(NODE, drafts=[QWEN3_06B]).workers[1]
+    assert drafter.placement.arguments == without_one.placement.arguments
 
 
 @pytest.mark.parametrize(

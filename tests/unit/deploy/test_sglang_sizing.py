@@ -42,8 +42,12 @@ def launch(published, port):
     return make
 
 
+def spec_of(worker):
+    return msgspec.json.decode(worker.command.variables[SPEC_VARIABLE], type=WorkerSpec)
+
+
 def words_of(worker):
-    spec = msgspec.json.decode(worker.command.variables[SPEC_VARIABLE], type=WorkerSpec)
+    spec = spec_of(worker)
     return [*default_arguments(spec), *worker.command.argv[3:], *speculative_arguments(spec)]
 
 
@@ -76,7 +80,7 @@ def check_start(sized_by_sglang, launched):
             weights_of(launched, number),
             others,
             widths,
-            with_head_hooks=bool(plan.head),
+            spec_of(worker),
         )
         assert sized.kv_tokens == pytest.approx(place.kv_tokens, rel=0.01), worker.name
         if place.capacity:

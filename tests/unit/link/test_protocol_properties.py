@@ -297,7 +297,7 @@ def test_a_drafter_with_few_checkpoints_is_never_rolled_back_past_them(mode, bur
         ]
 
     model.truncate, fork = noting(model.truncate), model.fork
-    model.open, model.fork = (lambda: fork(Memory(), 0)), noting(fork)
+    model.open, model.fork = (lambda _: fork(Memory(), 0)), noting(fork)
     target.rounds.tuning = Tuning(mode=mode, gamma=8)
     for _ in range(3):
         target.admit(10, 120)
