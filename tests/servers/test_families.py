@@ -76,6 +76,7 @@ def due_rounds(drafter, prompt, answer):
 
 def assert_drafts_are_the_drafters_own(pair, mode, prompts, tokens):
     """Drafts cannot change an answer, so a wrong rollback shows only in what is accepted."""
+    prompts = [prompt[: WINDOW + 2] for prompt in prompts]  # no round waits for a longer one
     before = pair.status().totals
     with pair.speculating(mode, gamma=GAMMA):
         replies = checked_answers(pair, prompts, tokens)
@@ -195,6 +196,7 @@ def test_an_answer_may_fill_the_pool(pair):
     assert_nothing_leaks(pair)
 
 
+@pytest.mark.extended
 def test_a_request_speculates_on_after_the_drafter_loses_its_state(pair):
     pair.set(mode="ordinary", gamma=GAMMA)
     resyncs = pair.status().totals.resyncs

@@ -49,6 +49,8 @@ from tests.servers.reference import assert_greedy, random_prompts
 from tests.servers.tiny_models import VOCABULARY, tiny_pair
 from tests.socket_drafter import socket_drafter
 
+pytestmark = pytest.mark.extended
+
 SECRET = "a secret that only this test uses"
 ADMIN_KEY = "the-admin-key"
 POOL, HOSTS = "drafters.test", ("127.0.0.2", "127.0.0.3")
@@ -301,7 +303,6 @@ def test_nothing_that_a_drafter_sends_changes_an_answer(fleet):
     assert after.accepted > before.accepted  # from the honest drafter
 
 
-@pytest.mark.extended
 def test_a_silent_connection_is_replaced(fleet):
     target, address = fleet.bare, free_link()
     target.set(mode="ordinary")
@@ -364,7 +365,6 @@ def test_a_borrowed_server_is_attached_under_load_and_no_answer_changes(fleet, b
     eventually(holds_no_drafts, "its draft KV is freed")
 
 
-@pytest.mark.extended
 def test_requests_move_to_the_other_drafter_when_one_is_killed(fleet):
     if fleet.drafters[1].process.poll() is not None:  # the rolling restart has stopped it
         fleet.drafters[1] = fleet.start_drafter(1)
@@ -387,7 +387,6 @@ def test_requests_move_to_the_other_drafter_when_one_is_killed(fleet):
     assert target.status().totals.accepted > accepted
 
 
-@pytest.mark.extended
 def test_a_borrowed_server_drains_at_sigterm_and_finishes_its_own_requests(fleet, borrowed):
     target, expected = fleet.bare, borrowed.complete(PROMPTS[0], 300, {"ignore_eos": True})
     target.set(mode="parallel")

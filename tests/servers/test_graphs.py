@@ -221,6 +221,7 @@ def test_new_passages_take_the_place_of_the_old_in_pages_of_kv(gpu, pair):
     assert_renewal_drafts_as_a_fresh_sequence(gpu, pair[1], length=14)
 
 
+@pytest.mark.extended
 def test_a_stale_buffer_changes_the_tokens(gpu, expected):
     """So the tests above can fail."""
     (gpu.folder / STALE).touch()

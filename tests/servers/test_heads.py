@@ -282,6 +282,7 @@ def test_a_toy_source_shows_in_status_metrics_and_bench(servers):
     assert re.search(r'^spectre_source_accepted_tokens_total.*source="toy".* [1-9]', metrics, re.M)
 
 
+@pytest.mark.extended
 def test_a_head_replays_graphs_and_adds_no_wait(tmp_path):
     head, probe = tiny_head(tmp_path, "EAGLE", layers=1), Path(__file__).with_name("probe")
     backend = "--page-size 4 --max-running-requests 4 --triton-attention-num-kv-splits 1"

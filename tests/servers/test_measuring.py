@@ -216,6 +216,7 @@ def test_force_measures_beside_other_clients(spectre, tiny):
     assert "The target served other clients during a run." in result.notes
 
 
+@pytest.mark.extended
 def test_the_changes_of_a_killed_bench_lapse_and_the_operators_stay(spectre, tiny):
     running = spectre("bench --modes off --num-prompts 99 --max-tokens 500 --ignore-eos")
     eventually(lambda: tiny.client.tuning().mode == "off", "it has changed the mode")

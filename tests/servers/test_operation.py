@@ -284,6 +284,7 @@ class TestDetachedInAnAwkwardEnvironment:
         assert speculates(up)
         assert "detokenizer" in restart_after(psutil.Process.kill, "detok")
 
+    @pytest.mark.extended
     def test_down_lets_a_short_request_finish_and_reports_the_one_that_it_cuts(self, up):
         def stream(tokens):
             return up.http.stream("POST", "/v1/completions", json=completion(tokens, stream=True))

@@ -13,6 +13,8 @@ from tests.servers.reference import assert_greedy, random_prompts
 from tests.servers.router import generate, router
 from tests.servers.tiny_models import tiny_pair
 
+pytestmark = pytest.mark.extended
+
 PROMPTS = random_prompts(4)
 
 
@@ -92,7 +94,6 @@ def test_a_drafter_is_detached_from_both_and_attached_to_both(replicas):
     assert [answer[:24] for answer in assert_both_speculate(replicas)] == alone
 
 
-@pytest.mark.extended
 def test_a_frozen_replica_is_named_fails_the_probe_and_blocks_changes(replicas):
     replicas.set(mode="ordinary")
     frozen = process_of(replicas, "scheduler_DP1").pid
@@ -128,7 +129,6 @@ def test_two_targets_speculate_behind_sglangs_router(replicas, tiny, tmp_path):
         assert_greedy(tiny.model, prompt, answer)
 
 
-@pytest.mark.extended
 @pytest.mark.skipif(len(CORES) < 2, reason="each rank needs a core")
 def test_replicas_of_two_ranks_each_under_the_overlap_scheduler(models):
     target, drafter = tiny_pair(models / "replicas", "qwen2")
