@@ -190,7 +190,7 @@ def test_retracted_requests_finish_with_the_reference_tokens(pair):
 
 
 def test_an_answer_may_fill_the_pool(pair):
-    with pair.speculating("serial", gamma=6):
+    with pair.speculating("serial", gamma=6), pair.slowed(0.1):  # for the drafter's long prefill
         (reply,) = checked_answers(pair, random_prompts(1, 660, below=SHORT_VOCABULARY), 100)
     assert len(reply["output_ids"]) == 700 - 660 - 2  # as in plain SGLang
     assert_nothing_leaks(pair)
