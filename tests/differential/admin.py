@@ -144,6 +144,8 @@ def _without_a_heads_weights(reply):
 def weights_from_disk(client, random):
     prompt, served = ids(random), Path(client.server.http.get("/model_info").json()["model_path"])
     for folder in (served.with_name("changed"), served):
+        # Plain SGLang fails an update that comes before its last request has left the batch.
+        client.post("/flush_cache?timeout=30")
         client.post("/update_weights_from_disk", {"model_path": str(folder)})
         client.post("/get_weights_by_name", {"name": WEIGHT, "truncate_size": 2})
         client.post("/weights_checker", {"action": "checksum"}, keep=_without_a_heads_weights)

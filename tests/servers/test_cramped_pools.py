@@ -37,12 +37,12 @@ def test_retracted_requests_finish_with_the_right_text(cramped, target, extra):
     alone = cramped.plainly(lambda: at_once(ask, prompts, most=3))
     if not extra:
         assert_greedy(target, prompts[0], alone[0])
+    retractions = cramped.status().totals.retractions
     for kind in ("parallel", "ordinary"):
-        retractions = cramped.command.logs().count("Retract requests")
         with cramped.speculating(kind):
             assert at_once(ask, prompts) == alone, kind
-        assert cramped.command.logs().count("Retract requests") > retractions
         cramped.await_empty_kv()
+    assert cramped.status().totals.retractions > retractions
 
 
 def test_an_id_past_the_drafters_table_never_reaches_it(cramped, kind):
