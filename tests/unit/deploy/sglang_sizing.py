@@ -85,7 +85,7 @@ def sized_by_sglang(words, gpu, weights, taken=0, widths=(), spec=None):
             config = ModelConfig.from_server_args(arguments)
             pool = _configurator(arguments, config)._resolve_memory_pool_config(before_load)
             buffers = 4 * pool.max_running_requests * config.context_len
-            buffers += _graph_buffers(config, widths, pool.max_running_requests)
+            buffers += _graph_buffers(config, widths, pool.max_running_requests, spec)
             chunk = get_schedule().chunked_prefill_size
             return Sized(pool.max_total_num_tokens, pool.max_running_requests, chunk, buffers)
 
@@ -172,12 +172,13 @@ def _configurator(arguments, config):
     )
 
 
-def _graph_buffers(config, widths, requests):
+def _graph_buffers(config, widths, requests, spec):
     graphs = get_exec().graph.cuda_graph_config.decode
     if graphs.backend == "disabled" or not widths:
         return 0
     offered = sorted({min(size, requests) for size in graphs.bs})
-    largest = {width: max(graph_batches(width, offered)) for width in widths}
+    scratch = getattr(spec, "state_scratch", 0)
+    largest = {width: max(graph_batches(width, offered, scratch)) for width in widths}
     with _Counted() as counted:
         for width, batch in largest.items():
             for name in set(attention_backends()):
