@@ -21,8 +21,9 @@ NOT_QUICK = [
     "unit/engine/test_media_prompts.py",
     "unit/engine/test_noise.py",
     "unit/engine/test_running_penalties.py",
-    "unit/engine/test_sglang_audit.py",
+    "unit/engine/test_sglang_seams.py",
     "unit/engine/test_stream_parsers.py",
+    "unit/engine/test_unsupported.py",
 ]
 
 
