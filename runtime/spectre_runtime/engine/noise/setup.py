@@ -3,6 +3,7 @@
 import torch
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import get_exec
+from sglang.srt.sampling.sampling_params import TOP_K_ALL
 
 from spectre_runtime.engine.noise.host import TOP_K, HostNoise
 from spectre_runtime.engine.noise.kernel import DeviceNoise
@@ -10,14 +11,13 @@ from spectre_runtime.engine.startup.arguments import CPU_ATTENTION
 from spectre_runtime.engine.startup.fast_paths import or_fall_back
 from spectre_runtime.request import Sampling
 
-_ALL = 1 << 30
 # The filters are tight, so that draws are repeated.
 _CHECKED = (
     None,
-    Sampling(1 << 52 | 5, 1.0, _ALL, 1.0, 0.0),
+    Sampling(1 << 52 | 5, 1.0, TOP_K_ALL, 1.0, 0.0),
     Sampling(2, 1.5, 3, 1.0, 0.0, start=4),
-    Sampling(3, 1.2, _ALL, 0.3, 0.0, start=-4),
-    Sampling(4, 2.0, _ALL, 1.0, 0.4),
+    Sampling(3, 1.2, TOP_K_ALL, 0.3, 0.0, start=-4),
+    Sampling(4, 2.0, TOP_K_ALL, 1.0, 0.4),
 )
 
 

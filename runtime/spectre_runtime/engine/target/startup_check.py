@@ -44,18 +44,18 @@ def run_startup_checks(
     verify: VerifyPass,
     states: RecurrentStates | None,
     spec: TargetSpec,
-) -> tuple[Costs, bool, list[str]]:
+) -> tuple[Costs, bool]:
     """Call on every rank. It ends the process if verification would give wrong tokens.
 
-    Returns the costs, whether passes may be prepared before their drafts, and the fallbacks.
+    Returns the costs, and whether passes may be prepared before their drafts.
     """
-    runner, fallbacks = worker.model_runner, backends.fallbacks
+    runner = worker.model_runner
     if reason := model_refusal(runner.model_config, spec.model):
         fatal(reason)
     # Saved costs show that this setup has passed. A GPU's graphs are new at every start, and
     # timing its passes takes seconds and warms them.
     if spec.costs is not None and runner.device == "cpu" and not has_graphs(runner):
-        return spec.costs, False, fallbacks
+        return spec.costs, False
 
     def window_fault(widths: Sequence[int]) -> str | None:
         width = width_with_wrong_window(worker, backends, verify, widths)
@@ -88,10 +88,10 @@ def run_startup_checks(
                 "Try --target-args '--linear-attn-decode-backend triton --disable-cuda-graph'."
             )
         if has_graphs(runner) and spec.fast_paths:
-            with or_fall_back(fallbacks, "passes are prepared after their drafts arrive"):
+            with or_fall_back(backends.fallbacks, "passes are prepared after their drafts arrive"):
                 check.check_late_drafts()
         costs = replace(spec.costs or Costs(verify_ms={}), verify_ms=check.time_passes())
-    return costs, check.prepares_ahead, fallbacks
+    return costs, check.prepares_ahead
 
 
 def _first_fault(

@@ -13,11 +13,10 @@ from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.mem_cache.memory_pool import MambaPool
 from sglang.srt.model_executor.runner.base_runner import BaseRunner
 
+from spectre_runtime.deploy.units import GIB
 from spectre_runtime.engine.passes.graphs import without_speculation
 from spectre_runtime.engine.passes.pools import scratch_tokens
 from spectre_runtime.engine.seams import Hooks, Seam
-
-_GIB = 1 << 30
 
 _states_by_width: dict[int, MambaPool.SpeculativeState] = {}  # a process has one such pool
 
@@ -35,7 +34,7 @@ def _allocate(original: Callable[..., None], pool: MambaPool, **options: Any) ->
     states = pool.mamba_cache
     empty = [states.intermediate_ssm, *states.intermediate_conv_window]
     memory = [each.new_zeros(len(each) * tokens * prod(each.shape[3:])) for each in empty]
-    pool.mem_usage += sum(each.nbytes for each in memory) / _GIB
+    pool.mem_usage += sum(each.nbytes for each in memory) / GIB
     for width in range(1, widest + 1):
         # [layers, requests, width, ...], and contiguous, since kernels work out their own strides.
         shapes = [(len(each), tokens // width, width, *each.shape[3:]) for each in empty]
@@ -53,7 +52,7 @@ def _gib_left_for_kv(
         return original(configurator, gib)
     state_bytes = configurator.mambaish_config.mamba2_cache_params.mamba_cache_per_req
     with without_speculation(configurator):
-        return original(configurator, gib - tokens * state_bytes / _GIB)
+        return original(configurator, gib - tokens * state_bytes / GIB)
 
 
 def _autotune_within_scratch(

@@ -88,8 +88,7 @@ class SpeculativeWorker(BaseSpecWorker):
 
     def init_cuda_graphs(self) -> None:
         self._backends = WidthBackends(self.model_runner, self._spec)
-        self._fallbacks: list[str] = []
-        noise = new_noise(self.model_runner, self._spec.fast_paths, self._fallbacks)
+        noise = new_noise(self.model_runner, self._spec.fast_paths, self._backends.fallbacks)
         self._seeds = RequestSeeds(noise)
         if self._head:
             self._head.build(self._backends.widths, noise)
@@ -103,7 +102,7 @@ class SpeculativeWorker(BaseSpecWorker):
         attention = [runner.attn_backend, *(self._head.attention_backends if self._head else ())]
         if scheduler.enable_overlap and decide_needs_cpu_seq_lens(attention):
             self._host_seq_lens = HostSeqLens(self._device)
-        costs, self._prepares_ahead, fallbacks = run_startup_checks(
+        costs, self._prepares_ahead = run_startup_checks(
             self.target_worker, backends, self._verify, self.states, spec
         )
         if not backends.holds(1, get_parallel().pp_max_micro_batch_size):
@@ -117,7 +116,7 @@ class SpeculativeWorker(BaseSpecWorker):
                 backends.ragged,
                 costs,
                 has_graphs(runner),
-                self._fallbacks + fallbacks,
+                backends.fallbacks,
                 head_depths=self._head.depths if self._head else (),
             )
             self.bridge = SchedulerBridge(scheduler, spec, capabilities)
